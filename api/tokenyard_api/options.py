@@ -1,0 +1,163 @@
+"""The command lines of the data plane's processes: `render` writes them, and the processes read them.
+
+A field `link_port` is the flag `--link-port`. Defaults are left off the command line, so a new option
+changes no existing pod.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
+from types import NoneType
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
+
+Task = Literal["generate", "embed", "rerank", "classify"]
+EngineServer = Literal["bridge", "vllm-rs", "mock"]
+PoolName = Literal["workers", "prefill", "encode"]
+
+HTTP_PORT = 8000
+FRONTEND_STATUS_PORT = 8001
+LINK_PORT = 9000
+SIDECAR_STATUS_PORT = 9001
+ENGINE_PORT = 9002
+
+# The files in a `link_tls` folder. `ca.crt` may hold several authorities while one replaces another.
+LINK_TLS_FILES = ("ca.crt", "tls.crt", "tls.key")
+# The name in the link's certificate, which both ends present.
+LINK_TLS_NAME = "link.tokenyard.internal"
+
+
+def option(help: str, default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+def _flag(member: Field[Any]) -> str:
+    return "--" + member.name.replace("_", "-")
+
+
+def _argument(member: Field[Any]) -> dict[str, Any]:
+    kind, choices = get_origin(member.type), get_args(member.type)
+    if member.type is bool:
+        return {"action": "store_true"}
+    if kind is tuple:
+        return {"action": "append", "default": []}
+    common = {"required": True} if member.default is MISSING else {"default": member.default}
+    if kind is Literal:
+        return {"choices": choices, **common}
+    return {"type": next((c for c in choices if c is not NoneType), member.type), **common}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    module: ClassVar[str]
+
+    def command(self) -> list[str]:
+        """Values are joined to their flags, so that one that starts with a dash stays a value."""
+        words = ["python3", "-m", self.module]
+        for member in fields(self):
+            value = getattr(self, member.name)
+            if value is True:
+                words.append(_flag(member))
+            elif value != member.default:
+                words += [f"{_flag(member)}={v}" for v in (value if isinstance(value, tuple) else [value])]
+        return words
+
+    @classmethod
+    def parse(cls, argv: Sequence[str] | None = None) -> Self:
+        parser = argparse.ArgumentParser(
+            f"python3 -m {cls.module}", description=cls.__doc__, allow_abbrev=False
+        )
+        for member in fields(cls):
+            parser.add_argument(_flag(member), help=member.metadata["help"], **_argument(member))
+        values = vars(parser.parse_args(argv))
+        chosen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        return cls(**chosen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontendOptions(Options):
+    """Serves the OpenAI API over a deployment's workers."""
+
+    module = "tokenyard_frontend"
+
+    served_name: str = option("the model's name until a worker has described it")
+    workers: tuple[str, ...] = option("HOST:PORT of sidecars; a name may resolve to many (repeatable)", ())
+    task: Task = option("what the model is for", "generate")
+    host: str | None = option("the address to listen on (default: all, in both IP families)", None)
+    port: int = option("the API", HTTP_PORT)
+    status_port: int = option("/status, /metrics, /live and /ready", FRONTEND_STATUS_PORT)
+    link_tls: str | None = option("the folder with the link's certificate (default: no TLS)", None)
+    api_keys: str | None = option("a folder with one file for each key, named for its caller", None)
+    use_vllm_tokenizer: bool = option("let the engine tokenize", False)
+    native_generate: bool = option("serve /inference/v1/generate", False)
+    multimodal: bool = option("accept images", False)
+    queue: int = option("requests that may wait for a worker", 1024)
+    wait_for_worker: float = option("seconds that a request may wait while no worker is ready", 30.0)
+    scales_to_zero: bool = option("be ready without a worker", False)
+    body_size: int = option("the largest request body, in bytes", 60 * 2**20)
+    body_timeout: float = option("seconds in which a request's body must arrive", 120.0)
+    nesting: int = option("the deepest nesting of a request's JSON", 128)
+    choices: int = option("the most choices in one request: n times the prompts", 1024)
+    list_length: int = option("the most messages, tools, stop strings or biases in one request", 16384)
+    keep_alive: float = option("seconds for which an idle connection stays open", 650.0)
+    drain_timeout: float = option("seconds for which open requests may go on after SIGTERM", 290.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SidecarOptions(Options):
+    """Stands between the frontends and the engine server of one pod."""
+
+    module = "tokenyard_worker.sidecar"
+
+    name: str | None = option("the worker's name (default: the host name, which is the pod's)", None)
+    pool: PoolName = option("the pool that this worker belongs to", "workers")
+    engine: str = option("the engine server's gRPC address, or unix:PATH", f"127.0.0.1:{ENGINE_PORT}")
+    engine_server: EngineServer = option("which server that is", "bridge")
+    host: str | None = option("the address to listen on (default: all, in both IP families)", None)
+    link_port: int = option("the link", LINK_PORT)
+    status_port: int = option(
+        "/live, /status, /metrics, and for the engine's container /engine/ready, /engine/live and /drain",
+        SIDECAR_STATUS_PORT,
+    )
+    link_tls: str | None = option("the folder with the link's certificate (default: no TLS)", None)
+    startup_timeout: float = option("seconds in which the engine must come up", 1800.0)
+    drain_timeout: float = option("seconds for which streams may go on before they are handed over", 60.0)
+    model: str | None = option("for vllm-rs: the model, to find its files in the engine's cache", None)
+    revision: str | None = option("for vllm-rs: the model's revision", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """What the bridge and the mock both take. The engine's own flags follow a `--`."""
+
+    model: str = option("a hub name, a path or an s3:// URL")
+    revision: str | None = option("a branch, tag or commit; $TOKENYARD_COMMIT overrides it", None)
+    served_name: str | None = option("the name that requests use (default: the model)", None)
+    task: Task = option("what the model is for", "generate")
+    listen: str = option("the gRPC address, or unix:PATH", f"127.0.0.1:{ENGINE_PORT}")
+    use_vllm_tokenizer: bool = option("tokenize here and not in the frontend", False)
+    native_generate: bool = option("accept vLLM's sampling parameters as JSON", False)
+    lora: bool = option("accept adapters", False)
+    multimodal: bool = option("accept images", False)
+    tool_parser: str | None = option("one of vLLM's tool-call parsers", None)
+    reasoning_parser: str | None = option("one of vLLM's reasoning parsers", None)
+    preflight: bool = option("check the flags and the model's configuration without a GPU, and exit", False)
+    termination_log: str = option("where to leave the cause of a failure", "/dev/termination-log")
+
+    @classmethod
+    def parse_with_engine_args(cls, argv: Sequence[str]) -> tuple[Self, list[str]]:
+        split = argv.index("--") if "--" in argv else len(argv)
+        return cls.parse(argv[:split]), list(argv[split + 1 :])
+
+
+@dataclass(frozen=True, kw_only=True)
+class BridgeOptions(EngineOptions):
+    """Serves vLLM over gRPC. vLLM's own flags follow a `--`."""
+
+    module = "tokenyard_worker.bridge"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MockOptions(EngineOptions):
+    """Serves a simulated model over gRPC. The simulation's flags follow a `--`."""
+
+    module = "tokenyard_worker.mock"

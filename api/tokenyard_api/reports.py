@@ -1,0 +1,53 @@
+"""The JSON that `/status` gives on the status ports of frontends and sidecars.
+
+The operator of one release reads the frontends of another, so every field has a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Phase = Literal["Starting", "Ready", "Draining", "Failed"]
+
+
+class Capabilities(Struct, rename="camel"):
+    """The link's `Capabilities`, and who tokenizes."""
+
+    tasks: list[str] = []
+    # "frontend" or "engine". Empty in a sidecar's own report: the frontend decides.
+    tokenizer: str = ""
+    native_generate: bool = False
+    lora: bool = False
+    multimodal: bool = False
+    tool_parser: str = ""
+    reasoning_parser: str = ""
+    resume: bool = False
+    forward: bool = False
+    priority: bool = False
+
+
+class WorkerReport(Struct, rename="camel"):
+    """The link's `WorkerState`. In a frontend's report, `Ready` means that it routes to this worker."""
+
+    name: str = ""
+    pool: str = "workers"
+    phase: Phase = "Starting"
+    detail: str = ""
+    reason: str = ""
+    fingerprint: str = ""
+    commit: str = ""
+    engine_version: str = ""
+    capabilities: Capabilities | None = None
+    # Why the frontend lets the engine tokenize although it was asked to do that itself.
+    tokenizer_fallback: str = ""
+    running: int = 0
+    waiting: int = 0
+
+
+class FrontendReport(Struct, rename="camel"):
+    workers: list[WorkerReport] = []
+    # This frontend's requests: at a worker, and waiting for one.
+    running: int = 0
+    queued: int = 0
+    # Since its last request ended, or since it started. Zero while it has any.
+    idle_seconds: float = 0.0

@@ -1,0 +1,1 @@
+"""The frontend: HTTP to token ids and back."""

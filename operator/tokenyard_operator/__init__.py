@@ -1,0 +1,1 @@
+"""The operator: a resource in, Kubernetes objects and status out."""

@@ -1,0 +1,8 @@
+"""Each module of `tests.support` named here holds the fixtures for one kind of real component."""
+
+from hypothesis import settings
+
+pytest_plugins = []
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

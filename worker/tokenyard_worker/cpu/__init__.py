@@ -1,0 +1,5 @@
+"""A vLLM platform plugin for machines without a GPU."""
+
+
+def register() -> str | None:
+    return None

@@ -1,0 +1,1 @@
+"""The only door of a worker pod: identity, capabilities, health and drain."""
