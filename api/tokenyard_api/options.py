@@ -19,6 +19,8 @@ FRONTEND_STATUS_PORT = 8001
 LINK_PORT = 9000
 SIDECAR_STATUS_PORT = 9001
 ENGINE_PORT = 9002
+# Of vllm-rs, whose metrics are served only over HTTP.
+ENGINE_HTTP_PORT = 9003
 
 # The files in a `link_tls` folder. `ca.crt` may hold several authorities while one replaces another.
 LINK_TLS_FILES = ("ca.crt", "tls.crt", "tls.key")
@@ -121,8 +123,10 @@ class SidecarOptions(Options):
     link_tls: str | None = option("the folder with the link's certificate (default: no TLS)", None)
     startup_timeout: float = option("seconds in which the engine must come up", 1800.0)
     drain_timeout: float = option("seconds for which streams may go on before they are handed over", 60.0)
+    stall_timeout: float = option("seconds without a step after which the engine counts as hung", 120.0)
     model: str | None = option("for vllm-rs: the model, to find its files in the engine's cache", None)
     revision: str | None = option("for vllm-rs: the model's revision", None)
+    engine_arg: tuple[str, ...] = option("for vllm-rs: each word of its flags, in order (repeatable)", ())
 
 
 @dataclass(frozen=True, kw_only=True)
