@@ -1,0 +1,62 @@
+# docs/contributing.md describes the targets.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+CLUSTER := scripts/cluster
+SLOW := vllm or control_plane or node or build
+
+# Without cached bytecode, an engine takes three times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint check test test-kind test-worker-image bench cluster cluster-down images dist
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(wildcard api/proto/*)
+	scripts/install.sh $(PYTHON)
+	@touch $@
+
+demo: $(INSTALLED)
+	@$(BIN)/python scripts/demo.py
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint
+	$(BIN)/pytest -m "not ($(SLOW))"
+
+test: lint
+	$(BIN)/pytest --durations=15
+
+# Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
+test-kind: $(INSTALLED)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/kind
+	$(BIN)/uv pip install --quiet --python .venv/kind --editable '.[dev,kind]'
+	.venv/kind/bin/pytest tests/e2e/test_cluster.py -k mock --kind
+
+test-worker-image: $(INSTALLED)
+	$(BIN)/pytest tests/e2e/test_cluster.py -k worker_image --worker-image
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.serving
+
+# On a running cluster, this brings the current source into its pods.
+cluster: $(INSTALLED)
+	$(CLUSTER)/tools.sh
+	$(CLUSTER)/base-images.sh
+	$(BIN)/python scripts/models.py
+	.cluster/enter true 2>/dev/null || { $(CLUSTER)/down.sh .cluster && $(CLUSTER)/up.sh .cluster; }
+	$(CLUSTER)/deploy.sh .cluster
+
+cluster-down:
+	$(CLUSTER)/down.sh .cluster
+
+# REGISTRY, TAG, BUILD_FLAGS and the others of docs/images.md reach the script as its environment.
+images:
+	@scripts/images.sh $(PYTHON)
+
+dist: $(INSTALLED)
+	$(BIN)/uv build

@@ -1,0 +1,21 @@
+#!/bin/sh
+# Usage: install.sh PYTHON
+# Makes .venv, with everything, and .venv/light, with the packages of the light image.
+set -eu
+cd "$(dirname "$0")/.."
+"$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+  { echo "Tokenyard needs Python 3.11 or later. Name one: make PYTHON=python3.11" >&2; exit 1; }
+
+[ -x .venv/bin/pip ] || "$1" -m venv .venv
+[ -x .venv/bin/uv ] || .venv/bin/python -m pip install --quiet uv
+
+# uv installs vLLM several times faster than pip, but does not read pip's settings.
+index=$(.venv/bin/python scripts/indexes.py)
+[ -z "$index" ] || export UV_DEFAULT_INDEX="$index"
+[ -z "${PIP_CERT:-}" ] || export SSL_CERT_FILE="${SSL_CERT_FILE:-$PIP_CERT}"
+install() { .venv/bin/uv pip install --quiet --reinstall-package tokenyard "$@"; }
+
+echo "Installing into .venv. On Linux that includes vLLM: about 10 GB, and some minutes the first time."
+install --python .venv --editable '.[all,dev]' --compile-bytecode
+[ -d .venv/light ] || .venv/bin/uv venv --quiet --python .venv/bin/python .venv/light
+install --python .venv/light --editable '.[light]' pytest pytest-asyncio pytest-timeout hypothesis httpx psutil
