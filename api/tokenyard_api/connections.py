@@ -1,5 +1,6 @@
-"""The one policy for every gRPC connection: sizes, keep-alive, reconnecting and TLS."""
+"""The one policy for every gRPC connection: sizes, keep-alive, reconnecting, pooling and TLS."""
 
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,6 +11,7 @@ from tokenyard_api.options import LINK_TLS_FILES, LINK_TLS_NAME
 MAX_MESSAGE_BYTES = 64 * 2**20
 # Seconds for one attempt at a call that does not generate.
 ATTEMPT_TIMEOUT = 10.0
+_BULK_CHANNELS = 2
 
 _SHARED_OPTIONS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -23,6 +25,8 @@ CLIENT_OPTIONS = (
     *_SHARED_OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, the time limit of one attempt to connect.
+    ("grpc.min_reconnect_backoff_ms", int(ATTEMPT_TIMEOUT * 1000)),
     # Each channel is a connection of its own, so that a pool really spreads its calls.
     ("grpc.use_local_subchannel_pool", 1),
     # A proxy in the environment is for the model hub.
@@ -55,3 +59,40 @@ def open_channel(address: str, link_tls: str | None = None) -> grpc.aio.Channel:
     credentials = grpc.ssl_channel_credentials(identity.authorities, identity.key, identity.certificate)
     options = (*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", LINK_TLS_NAME))
     return grpc.aio.secure_channel(address, credentials, options)
+
+
+class ChannelPool:
+    """Connections to one server, each made on first use. Large payloads never hold up tokens."""
+
+    def __init__(self, address: str, link_tls: str | None = None) -> None:
+        self._channels = [open_channel(address, link_tls) for _ in range(1 + _BULK_CHANNELS)]
+        # For small messages that someone waits for.
+        self.urgent = self._channels[0]
+        self._bulk = cycle(self._channels[1:])
+
+    def bulk(self) -> grpc.aio.Channel:
+        return next(self._bulk)
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.close()
+
+
+def link_server_credentials(folder: str) -> grpc.ServerCredentials:
+    """Mutual TLS. The folder is read for each new connection, and open ones are left alone."""
+    current = LinkIdentity.read(folder)
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pair = (current.key, current.certificate)
+        return grpc.ssl_server_certificate_configuration([pair], current.authorities)
+
+    def replacement() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal current
+        try:
+            found = LinkIdentity.read(folder)
+        except OSError:  # in the middle of being replaced
+            return None
+        changed, current = found != current, found
+        return configuration() if changed else None
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), replacement, True)

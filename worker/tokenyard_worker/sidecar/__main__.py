@@ -1,0 +1,36 @@
+import asyncio
+import signal
+
+import uvloop
+
+from tokenyard_api import logs
+from tokenyard_api.options import SidecarOptions
+from tokenyard_worker.sidecar.link import serve_link
+from tokenyard_worker.sidecar.relay import RelayedEngine
+from tokenyard_worker.sidecar.status import serve_status
+from tokenyard_worker.sidecar.worker import Worker
+
+# Seconds in which the statuses of the calls that were handed over can still reach their frontends.
+_LAST_WORDS = 0.2
+
+
+async def serve(options: SidecarOptions) -> None:
+    engine = RelayedEngine(options.engine)
+    worker = Worker(options, engine)
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    link, status = await serve_link(worker), await serve_status(worker)
+    async with asyncio.TaskGroup() as tasks:
+        watching = tasks.create_task(worker.run())
+        await stop.wait()
+        await worker.terminate()
+        watching.cancel()
+    await link.stop(_LAST_WORDS)
+    await status.cleanup()
+    await engine.close()
+
+
+if __name__ == "__main__":
+    logs.configure("sidecar")
+    uvloop.run(serve(SidecarOptions.parse()))

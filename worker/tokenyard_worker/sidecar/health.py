@@ -1,0 +1,124 @@
+"""Judges an engine from what is seen of it. No I/O, and the clock is passed in.
+
+Start-up: each start of the engine has its own time limit, counted from the first sign that its
+container runs. That is an answer, or a liveness probe, which kubelet sends only to a running
+container. So pulling the image and backing off between crashes do not count.
+
+Stalls: a ready engine must show progress, which is a step or an answered probe request. A busy engine
+takes steps, however long its queue. One that takes none is probed, whether it holds work or not,
+since work may also wait for something outside the engine, such as an image or a grammar.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokenyard_api.failures import Reason
+from tokenyard_api.stubs import VLLM_VERSION
+from tokenyard_api.stubs.link_pb2 import WorkerState
+from tokenyard_worker.sidecar.engine import Observation
+
+# Seconds without a sign after which the container is taken to have been down. Above any probe period.
+_DOWN_AFTER = 60.0
+# A restart does not change the engine's version.
+_CURED_BY_RESTART = (Reason.STARTUP_TIMED_OUT, Reason.ENGINE_STALLED)
+
+
+class Verdict(NamedTuple):
+    phase: WorkerState.Phase
+    detail: str = ""
+    reason: str = ""
+
+    @property
+    def needs_restart(self) -> bool:
+        return self.phase == WorkerState.FAILED and self.reason in _CURED_BY_RESTART
+
+
+class Health:
+    def __init__(self, startup_timeout: float, stall_timeout: float, clock: Callable[[], float]) -> None:
+        self._startup_timeout, self._stall_timeout, self._clock = startup_timeout, stall_timeout, clock
+        # Time for what needs no engine step: answering, and being left alone before a probe.
+        self._patience = stall_timeout / 4
+        self.seen: Observation | None = None
+        self._started: float | None = None
+        self._last_sign = self._last_answer = self._last_progress = clock()
+        self._stopping = False
+        # Why the previous start was ended, until the next one is ready.
+        self._previous_failure = ""
+
+    @property
+    def ready(self) -> bool:
+        return self.seen is not None and self.seen.activity.ready
+
+    @property
+    def wants_probe(self) -> bool:
+        return self.ready and self._clock() - self._last_progress > self._patience
+
+    def answered(self, seen: Observation) -> None:
+        before = self.seen.activity if self.seen else None
+        if before and before.ready and before.instance != seen.activity.instance:
+            self._begin_again()
+        if not (before and self.ready) or before.steps != seen.activity.steps:
+            self.progressed()
+        if seen.activity.ready:
+            self._previous_failure = ""
+        self.seen, self._last_answer = seen, self._clock()
+        self.container_runs()
+
+    def progressed(self) -> None:
+        self._last_progress = self._clock()
+
+    def container_runs(self) -> None:
+        now = self._clock()
+        if self._started is None or now - self._last_sign > _DOWN_AFTER:
+            self._started = now
+        self._last_sign = now
+
+    def not_listening(self) -> None:
+        if self.seen:
+            self._begin_again()
+
+    def will_stop(self) -> None:
+        """The pod is ending or the engine is to be restarted: nothing tells which, but its return."""
+        if self.seen:
+            self._stopping = True
+        else:
+            # vllm-rs does not listen while it loads, so its end will not be seen.
+            self._begin_again()
+
+    def verdict(self) -> Verdict:
+        if failure := self._failure():
+            return Verdict(WorkerState.FAILED, failure[1], failure[0])
+        if self._stopping:
+            return Verdict(WorkerState.DRAINING)
+        if self.ready:
+            return Verdict(WorkerState.READY)
+        detail = self.seen.activity.detail if self.seen else "Waiting for the engine to listen"
+        return Verdict(WorkerState.STARTING, detail, self._previous_failure)
+
+    def _begin_again(self) -> None:
+        if failure := self._failure():
+            self._previous_failure = failure[0]
+        self.seen, self._started, self._stopping = None, None, False
+
+    def _failure(self) -> tuple[Reason, str] | None:
+        if self.seen and self.ready:
+            return self._failure_in_service(self.seen)
+        if self._started is not None and self._last_sign - self._started > self._startup_timeout:
+            step = f" Its last step: {self.seen.activity.detail}" if self.seen else ""
+            return Reason.STARTUP_TIMED_OUT, f"The engine was not ready in {self._startup_timeout:g} s.{step}"
+        return None
+
+    def _failure_in_service(self, seen: Observation) -> tuple[Reason, str] | None:
+        # Builds for other accelerators add a local version, as in 1.2.3+rocm.
+        if (version := seen.server.engine_version).partition("+")[0] != VLLM_VERSION:
+            detail = f"The engine is vLLM {version}, and this sidecar needs {VLLM_VERSION}."
+            return Reason.ENGINE_VERSION_MISMATCH, detail
+        now = self._clock()
+        if now - self._last_answer > self._patience:
+            return Reason.ENGINE_STALLED, f"The engine server has not answered for {self._patience:g} s."
+        if now - self._last_progress > self._stall_timeout:
+            detail = (
+                f"The engine has taken no step for {self._stall_timeout:g} s, although it was given work."
+            )
+            return Reason.ENGINE_STALLED, detail
+        return None

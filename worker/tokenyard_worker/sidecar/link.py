@@ -1,0 +1,160 @@
+"""The gRPC server that frontends talk to: `Worker.Watch`, and every method of `Link`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import aclosing, asynccontextmanager, closing
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc.aio import ServicerContext
+
+from tokenyard_api.connections import SERVER_OPTIONS, link_server_credentials
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs.link_pb2 import Commands, Start, Step, WorkerState
+from tokenyard_worker import native
+from tokenyard_worker.sidecar import metrics
+from tokenyard_worker.sidecar.engine import (
+    CALL_ERRORS,
+    LINK,
+    Connection,
+    as_worker_error,
+    failed_output,
+    unavailable,
+)
+from tokenyard_worker.sidecar.worker import Worker, phase_name
+
+Context = ServicerContext[Any, Any]
+
+# Frontends are promised a state every second.
+_HEARTBEAT = 0.8
+
+
+async def serve_link(worker: Worker) -> grpc.aio.Server:
+    options = worker.options
+    server = grpc.aio.server(handlers=[_Link(worker)], options=SERVER_OPTIONS)
+    # gRPC's IPv6 wildcard takes IPv4 too, also on a node without IPv6.
+    host = "::" if options.host is None else options.host
+    address = f"[{host}]:{options.link_port}" if ":" in host else f"{host}:{options.link_port}"
+    if options.link_tls:
+        server.add_secure_port(address, link_server_credentials(options.link_tls))
+    else:
+        server.add_insecure_port(address)
+    await server.start()
+    return server
+
+
+def _require_ready(state: WorkerState) -> None:
+    if state.phase != WorkerState.READY:
+        raise unavailable(f"Worker {state.name} is {phase_name(state.phase)}. {state.detail}".rstrip())
+
+
+class _Link(grpc.GenericRpcHandler):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        if details.method == "/tokenyard.v1.Worker/Watch":
+            return grpc.unary_stream_rpc_method_handler(self._watch, None, WorkerState.SerializeToString)
+        if details.method == LINK + "Connect":
+            return grpc.stream_stream_rpc_method_handler(self._connect, Commands.FromString)
+        if details.method.startswith(LINK):
+            return grpc.unary_stream_rpc_method_handler(partial(self._call, details.method))
+        return None
+
+    async def _watch(self, _: bytes, context: Context) -> None:
+        state = self._worker.state
+        while True:
+            await context.write(state)
+            state = await self._worker.next_state(_HEARTBEAT, after=state)
+
+    async def _connect(self, commands: AsyncIterator[Commands], context: Context) -> None:
+        async with self._admitted(context):
+            with closing(self._worker.engine.connect()) as connection, metrics.LINKS.track_inprogress():
+                await self._until_handover(connection.accepted())
+                # This tells the frontend that it may route here.
+                await context.send_initial_metadata(())
+                relay = _StreamRelay(self._worker, connection, context)
+                await self._until_handover(relay.pass_commands(commands), relay.pass_steps())
+
+    async def _call(self, method: str, request: bytes, context: Context) -> None:
+        async with self._admitted(context):
+            # Otherwise they go with the first write, and gRPC sends them twice if that is cancelled.
+            await context.send_initial_metadata(())
+            await self._until_handover(self._pass_replies(method, request, context))
+
+    async def _pass_replies(self, method: str, request: bytes, context: Context) -> None:
+        self._worker.open_calls += 1
+        try:
+            async with aclosing(self._worker.engine.call(method, request)) as replies:
+                async for reply in replies:
+                    await context.write(reply)
+        finally:
+            self._worker.open_calls -= 1
+
+    @asynccontextmanager
+    async def _admitted(self, context: Context) -> AsyncIterator[None]:
+        """Let a call in only while the worker is ready, and make any failure its status."""
+        try:
+            _require_ready(self._worker.state)
+            yield
+        except CALL_ERRORS as failure:
+            self._worker.look_now()
+            error = as_worker_error(failure)
+            await context.abort(error.code, error.message)
+
+    async def _until_handover(self, *jobs: Coroutine[Any, Any, None]) -> None:
+        """Run the jobs until the first of them ends."""
+        handover, tasks = self._worker.handover, [asyncio.create_task(job) for job in jobs]
+        try:
+            await asyncio.wait([handover, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ended = [task for task in tasks if not task.cancel()]
+        if not ended:
+            raise handover.result()
+        await asyncio.gather(*ended)
+
+
+class _StreamRelay:
+    """Both directions of one `Connect` call."""
+
+    def __init__(self, worker: Worker, connection: Connection, context: Context) -> None:
+        self._worker, self._connection, self._context = worker, connection, context
+        # Refusals are written between the engine's steps, and gRPC allows one write at a time.
+        self._writing = asyncio.Lock()
+
+    async def pass_steps(self) -> None:
+        while True:
+            await self._write(await self._connection.receive())
+
+    async def pass_commands(self, incoming: AsyncIterator[Commands]) -> None:
+        async for commands in incoming:
+            self._worker.messages += 1
+            refusals = self._remove_refused(commands)
+            await self._connection.send(commands)
+            if refusals.outputs:
+                await self._write(refusals.SerializeToString())
+
+    async def _write(self, step: bytes) -> None:
+        async with self._writing:
+            await self._context.write(step)
+        self._worker.messages += 1
+        metrics.STEPS.inc()
+
+    def _remove_refused(self, commands: Commands) -> Step:
+        refusals = Step()
+        for index in reversed(range(len(commands.starts))):
+            start = commands.starts[index]
+            try:
+                self._guard(start)
+            except WorkerError as error:
+                if start.stream not in commands.aborts:
+                    refusals.outputs.append(failed_output(start.stream, error))
+                del commands.starts[index]
+        return refusals
+
+    def _guard(self, start: Start) -> None:
+        state = self._worker.state
+        _require_ready(state)
+        if start.native_sampling and not state.capabilities.native_generate:
+            (native.lower if state.pool == "workers" else native.lower_to_one_token)(start)

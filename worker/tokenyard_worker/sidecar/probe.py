@@ -1,0 +1,61 @@
+"""Questions to an engine that shows no progress."""
+
+import asyncio
+from contextlib import aclosing, closing
+
+import msgspec
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs.inference_pb2 import GenerateRequest, StoppingCriteria, TokenIds
+from tokenyard_api.stubs.link_pb2 import Capabilities, Commands, HttpReply, HttpRequest, Start, Step
+from tokenyard_worker.sidecar.engine import CALL_ERRORS, LINK, EngineServer
+
+_ONE_TOKEN = GenerateRequest(
+    request_id="probe", token_ids=TokenIds(ids=[0]), stopping=StoppingCriteria(max_new_tokens=1)
+)
+_POOLING = {
+    "embed": ("/v1/embeddings", {"input": "probe"}),
+    "classify": ("/classify", {"input": "probe"}),
+    "rerank": ("/rerank", {"query": "probe", "documents": ["probe"]}),
+}
+
+
+async def serves(engine: EngineServer, capabilities: Capabilities) -> bool:
+    """Send the smallest real request. A refusal is no fault of the engine's, so it counts as an answer."""
+    task = next(iter(capabilities.tasks), "generate")
+    try:
+        return await (_pools(engine, *_POOLING[task]) if task in _POOLING else _generates(engine))
+    except CALL_ERRORS:
+        return False
+
+
+async def _generates(engine: EngineServer) -> bool:
+    with closing(engine.connect()) as connection:
+        await connection.send(Commands(starts=[Start(request=_ONE_TOKEN, final_only=True)]))
+        step = Step.FromString(await connection.receive())
+    errors = (output.error for output in step.outputs if output.HasField("error"))
+    return all(WorkerError.from_number(error.code, "").for_client().status < 500 for error in errors)
+
+
+async def _pools(engine: EngineServer, path: str, body: object) -> bool:
+    headers = {"content-type": "application/json"}
+    request = HttpRequest(method="POST", path=path, headers=headers, body=msgspec.json.encode(body))
+    async with aclosing(engine.call(LINK + "Forward", request.SerializeToString())) as replies:
+        return all([HttpReply.FromString(reply).status < 500 async for reply in replies])
+
+
+async def listens(address: str) -> bool:
+    """gRPC reports a frozen server and an absent one alike. The kernel still accepts for the first."""
+    host, _, port = address.rpartition(":")
+    try:
+        async with asyncio.timeout(1):
+            if address.startswith("unix:"):
+                _, writer = await asyncio.open_unix_connection(address.removeprefix("unix:"))
+            else:
+                _, writer = await asyncio.open_connection(host.strip("[]"), port)
+    except (TimeoutError, BlockingIOError):  # its backlog is full
+        return True
+    except OSError:
+        return False
+    writer.close()
+    return True

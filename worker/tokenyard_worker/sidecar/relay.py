@@ -1,0 +1,81 @@
+"""The bridge and the mock, which speak the link themselves. Their replies are never parsed."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from grpc.aio import AioRpcError, Channel, StreamStreamCall, UnaryStreamCall
+
+from tokenyard_api.connections import ATTEMPT_TIMEOUT, ChannelPool
+from tokenyard_api.forwarding import METRICS
+from tokenyard_api.stubs.control_pb2 import GetServerInfoRequest, ServerInfo
+from tokenyard_api.stubs.control_pb2_grpc import ControlStub
+from tokenyard_api.stubs.link_pb2 import Activity, ActivityRequest, Commands, HttpRequest
+from tokenyard_api.stubs.link_pb2_grpc import EngineStub, LinkStub
+from tokenyard_worker.sidecar.engine import LINK, Observation, engine_lost, unavailable
+
+
+class RelayedConnection:
+    def __init__(self, channel: Channel) -> None:
+        connect = channel.stream_stream(LINK + "Connect", Commands.SerializeToString, None)
+        self._call: StreamStreamCall[Commands, bytes] = connect()
+
+    async def accepted(self) -> None:
+        await self._call.initial_metadata()
+        if self._call.done():
+            raise unavailable(f"The engine takes no calls: {await self._call.details()}")
+
+    async def send(self, commands: Commands) -> None:
+        with suppress(AioRpcError, asyncio.InvalidStateError):
+            await self._call.write(commands)
+
+    async def receive(self) -> bytes:
+        step = await self._call.read()
+        if not isinstance(step, bytes):
+            raise engine_lost("The engine closed the link.")
+        return step
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+class RelayedEngine:
+    def __init__(self, address: str) -> None:
+        self._channels = ChannelPool(address)
+        self._engine = EngineStub(self._channels.urgent)
+        self._latest = Observation(Activity(), ServerInfo())
+
+    async def observe(self) -> Observation:
+        activity = await self._engine.GetActivity(ActivityRequest(), timeout=ATTEMPT_TIMEOUT)
+        if not activity.ready:
+            server = ServerInfo()
+        elif self._latest.activity.ready and activity.instance == self._latest.activity.instance:
+            server = self._latest.server
+        else:
+            control = ControlStub(self._channels.urgent)
+            server = await control.GetServerInfo(GetServerInfoRequest(), timeout=ATTEMPT_TIMEOUT)
+        self._latest = Observation(activity, server)
+        return self._latest
+
+    def connect(self) -> RelayedConnection:
+        return RelayedConnection(self._channels.urgent)
+
+    async def call(self, method: str, request: bytes) -> AsyncGenerator[bytes, None]:
+        # On the wire, a single reply is a stream of one.
+        call: UnaryStreamCall[bytes, bytes] = self._channels.bulk().unary_stream(method)(request)
+        try:
+            async for reply in call:
+                yield reply
+        finally:
+            call.cancel()
+
+    async def metrics(self) -> bytes:
+        if not self._latest.activity.capabilities.forward:
+            return b""
+        request = HttpRequest(method="GET", path=METRICS)
+        call = LinkStub(self._channels.bulk()).Forward(request, timeout=ATTEMPT_TIMEOUT)
+        replies = [reply async for reply in call]
+        return b"".join(reply.body for reply in replies) if replies and replies[0].status == 200 else b""
+
+    async def close(self) -> None:
+        await self._channels.close()

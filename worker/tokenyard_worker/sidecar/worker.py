@@ -1,0 +1,155 @@
+"""The worker's state: watching the engine, telling others, and draining.
+
+Steps are not parsed, so a drain cannot count streams. It waits until the engine is idle and nothing
+is relayed any more, and then ends every call with UNAVAILABLE. Frontends continue elsewhere whatever
+has not finished by then, so no race with the drain can lose a request.
+"""
+
+import asyncio
+import logging
+import socket
+import time
+from contextlib import suppress
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.options import SidecarOptions
+from tokenyard_api.stubs.link_pb2 import WorkerState
+from tokenyard_worker.sidecar import metrics, probe
+from tokenyard_worker.sidecar.engine import CALL_ERRORS, EngineServer, engine_lost, unavailable
+from tokenyard_worker.sidecar.health import Health, Verdict
+
+log = logging.getLogger(__name__)
+
+# Seconds between two looks at the engine.
+_POLL_WHEN_READY = 0.5
+_POLL_OTHERWISE = 0.1
+# Seconds for which a draining worker must be idle. Longer than a poll, so that the load is fresh.
+_QUIET = 0.3
+
+
+def phase_name(phase: WorkerState.Phase) -> str:
+    return str(WorkerState.Phase.Name(phase)).capitalize()
+
+
+class Worker:
+    def __init__(self, options: SidecarOptions, engine: EngineServer) -> None:
+        self.options, self.engine = options, engine
+        self._name = options.name or socket.gethostname()
+        self._health = Health(options.startup_timeout, options.stall_timeout, time.monotonic)
+        self._terminating = False
+        self._look_now = asyncio.Event()
+        self._changed = asyncio.Event()
+        self.state = WorkerState()
+        # Resolves, with their error, when the calls that are open now must end.
+        self.handover: asyncio.Future[WorkerError] = asyncio.Future()
+        # Kept by the link: messages relayed so far, and open calls other than Connect.
+        self.messages = self.open_calls = 0
+        self._publish()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._keep_looking(), self._keep_probing())
+
+    async def next_state(self, timeout: float, after: WorkerState) -> WorkerState:
+        if self.state is after:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), timeout)
+        return self.state
+
+    def look_now(self) -> None:
+        self._look_now.set()
+
+    def answer_liveness(self) -> Verdict:
+        self._health.container_runs()
+        self._publish()
+        return self._health.verdict()
+
+    async def drain(self) -> None:
+        self._health.will_stop()
+        self._publish()
+        self.look_now()
+        handover, reason = self.handover, "The worker has drained."
+        try:
+            await asyncio.wait_for(self._until_idle(handover), self.options.drain_timeout)
+        except TimeoutError:
+            reason = "The worker is stopping, and its time to drain is up."
+        # If the engine ended first, the calls that are open now belong to its successor.
+        if not handover.done():
+            self._hand_over(unavailable(reason))
+
+    async def terminate(self) -> None:
+        self._terminating = True
+        await self.drain()
+
+    async def _until_idle(self, handover: asyncio.Future[WorkerError]) -> None:
+        while self._health.ready and self.state.phase == WorkerState.DRAINING and not handover.done():
+            messages = self.messages
+            await asyncio.sleep(_QUIET)
+            if not (self.state.running or self.state.waiting or self.open_calls or self.messages > messages):
+                return
+
+    def _hand_over(self, error: WorkerError) -> None:
+        self.handover.set_result(error)
+        self.handover = asyncio.Future()
+
+    async def _keep_looking(self) -> None:
+        while True:
+            self._look_now.clear()
+            try:
+                self._health.answered(await self.engine.observe())
+            except CALL_ERRORS:
+                if not await probe.listens(self.options.engine):
+                    self._health.not_listening()
+            self._publish()
+            pause = _POLL_WHEN_READY if self.state.phase == WorkerState.READY else _POLL_OTHERWISE
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._look_now.wait(), pause)
+
+    async def _keep_probing(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self.options.stall_timeout / 10))
+            # A look at a frozen engine takes long, and its verdict should not wait for that.
+            self._publish()
+            if self._health.wants_probe and self.state.phase != WorkerState.DRAINING:
+                await self._probe()
+
+    async def _probe(self) -> None:
+        answer = asyncio.create_task(probe.serves(self.engine, self.state.capabilities))
+        # On a busy engine the probe may wait in the queue. A step makes it needless.
+        while not answer.done() and self._health.wants_probe:
+            await asyncio.wait([answer], timeout=_POLL_WHEN_READY)
+            self._publish()
+        if answer.cancel():
+            return
+        metrics.PROBES.labels("answered" if answer.result() else "failed").inc()
+        if answer.result():
+            self._health.progressed()
+
+    def _publish(self) -> None:
+        before, state = self.state, self._current_state()
+        if state == before:
+            return
+        if (state.phase, state.detail) != (before.phase, before.detail):
+            log.info(phase_name(state.phase), extra={"detail": state.detail, "reason": state.reason})
+            for phase in WorkerState.Phase.values():
+                metrics.PHASE.labels(phase_name(phase)).set(phase == state.phase)
+        self.state = state
+        self._changed.set()
+        self._changed.clear()
+        if state.phase == WorkerState.FAILED and before.phase != WorkerState.FAILED:
+            self._hand_over(engine_lost(state.detail))
+        elif before.instance and before.instance != state.instance:
+            self._hand_over(engine_lost("The engine has stopped."))
+
+    def _current_state(self) -> WorkerState:
+        verdict, seen = self._health.verdict(), self._health.seen
+        if self._terminating and verdict.phase != WorkerState.FAILED:
+            verdict = Verdict(WorkerState.DRAINING)
+        state = WorkerState(name=self._name, pool=self.options.pool, **verdict._asdict())
+        if seen and seen.activity.ready:
+            activity, server = seen
+            state.instance, state.fingerprint = activity.instance, activity.fingerprint
+            state.commit, state.engine_version = activity.commit, server.engine_version
+            state.running, state.waiting = activity.running, activity.waiting
+            state.max_running = server.max_running_requests
+            state.capabilities.CopyFrom(activity.capabilities)
+        return state
