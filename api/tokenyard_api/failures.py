@@ -1,5 +1,6 @@
 """Why an engine failed. The bridge names the cause as it exits, and the operator reads it."""
 
+import re
 from enum import StrEnum
 
 
@@ -16,7 +17,89 @@ class Reason(StrEnum):
     ENGINE_CRASHED = "EngineCrashed"
 
 
+class EngineFailure(Exception):
+    """Its text is the termination message, which `explain` reads back."""
+
+    def __init__(self, reason: Reason, line: str) -> None:
+        super().__init__(f"{reason}: {_one_line(line)}")
+        self.reason = reason
+
+
+# The first cause that any line shows wins, so the particular come before the general.
+_SIGNS = {
+    Reason.CONTEXT_TOO_LONG: (
+        r"larger than the available KV cache memory",
+        r"is greater than the derived max_model_len",
+        r"Cannot auto-fit max_model_len",
+    ),
+    Reason.GPU_OUT_OF_MEMORY: (
+        r"(CUDA|HIP|XPU)( error:)? out of memory",
+        r"torch\.(cuda\.)?OutOfMemoryError",
+        r"No available memory for the cache blocks",
+        r"Free memory on device .* is less than desired",
+    ),
+    Reason.HOST_OUT_OF_MEMORY: (
+        r"\bMemoryError\b",
+        r"can't allocate memory|Cannot allocate memory|std::bad_alloc|memory allocation of \d+ bytes failed",
+        r"Available memory on node .* is less than",
+        r"Failed core proc\(s\): .*: -9\b",
+    ),
+    Reason.MODEL_GATED: (r"GatedRepoError|gated repo|Access to model \S+ is restricted",),
+    Reason.MODEL_NOT_FOUND: (
+        r"Re(pository|vision)NotFoundError|Re(pository|vision) Not Found|is not a valid git identifier",
+        r"is not a local folder and is not a valid model identifier",
+        r"Invalid repository ID or local directory|Repo id must (be|use)",
+        r"Cannot find any model weights|NoSuchBucket",
+        r"\b404\b.*/(resolve|api/models)/|/(resolve|api/models)/.*\b404\b",
+    ),
+    Reason.BAD_ENGINE_FLAG: (
+        r"unrecognized arguments|error: argument |error: ambiguous option",
+        r"error: (unexpected argument|invalid value)",
+        r"invalid (tool call|reasoning) parser|parser .* is not registered|Unknown quantization method",
+    ),
+    Reason.STARTUP_TIMED_OUT: (
+        r"Timed out waiting for (engine|input registration)|startup handshake timed out",
+    ),
+}
+_PATTERNS = {reason: re.compile("|".join(signs)) for reason, signs in _SIGNS.items()}
+
+_VERDICT = re.compile(rf"({'|'.join(Reason)}): (.+)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# The names of vLLM's processes, then the level, time and source of a record.
+_PREFIX = re.compile(r"(\(\w+ pid=\d+\) *)*((?P<level>[A-Z]{4,8}) [\d-]+ [\d:.]+ \[[^\]]*\] ?)?")
+_HARMLESS = ("DEBUG", "INFO", "WARNING", "WARN")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b(: |$)")
+# What the outer process says when the engine core, whose own error came earlier, is gone.
+_ECHO = re.compile(r"[Ss]ee (root cause|stack trace)|EngineDeadError|EngineGenerateError|exited unexpectedly")
+
+
 def explain(text: str) -> tuple[Reason, str]:
     """The cause, and the engine's own line about it, from a termination message or the end of a log."""
-    lines = text.strip().splitlines() or ["The engine left no message."]
-    return Reason.ENGINE_CRASHED, lines[-1]
+    lines = _plain_lines(text) or ["The engine left no message."]
+    for line in reversed(lines):
+        if verdict := _VERDICT.fullmatch(line):
+            return Reason(verdict[1]), verdict[2]
+    for reason, pattern in _PATTERNS.items():
+        if found := [line for line in lines if pattern.search(line)]:
+            return reason, _one_line(found[-1])
+    errors = [line for line in lines if _EXCEPTION.match(line)]
+    causes = [line for line in errors if not _ECHO.search(line)]
+    return Reason.ENGINE_CRASHED, _one_line((causes or errors or lines)[-1])
+
+
+def _plain_lines(text: str) -> list[str]:
+    """Without the log's decoration, its harmless records and the source code that tracebacks quote."""
+    lines: list[str] = []
+    quoting = False
+    for record in _COLOUR.sub("", text).splitlines():
+        prefix = _PREFIX.match(record)
+        assert prefix, "every part of the pattern is optional"
+        line = record[prefix.end() :]
+        quoting = line.lstrip().startswith('File "') or (quoting and line.startswith(" "))
+        if line.strip() and not quoting and prefix["level"] not in _HARMLESS:
+            lines.append(line.strip()[:2000])
+    return lines
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:1000]

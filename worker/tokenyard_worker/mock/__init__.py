@@ -1,1 +1,1 @@
-"""An engine server that simulates a model."""
+"""An engine server that simulates a model: vLLM's scheduling, caching and failures, with no weights."""

@@ -1,0 +1,40 @@
+import asyncio
+import sys
+from collections.abc import Callable
+
+import uvloop
+
+from tokenyard_api import logs
+from tokenyard_api.failures import EngineFailure, explain
+from tokenyard_api.options import MockOptions
+from tokenyard_worker.mock.engine import MockEngine
+from tokenyard_worker.mock.settings import Settings
+from tokenyard_worker.server.lifecycle import announce, serve
+
+
+def run(options: MockOptions, settings: Settings) -> None:
+    async def start(report: Callable[[str], None]) -> MockEngine:
+        report("loading the model")
+        await asyncio.sleep(settings.start_seconds)
+        if settings.start_failure:
+            raise EngineFailure(*explain(settings.start_failure))
+        return MockEngine(options, settings)
+
+    if settings.preflight_failure:
+        raise EngineFailure(*explain(settings.preflight_failure))
+    if not options.preflight:
+        uvloop.run(serve(options.listen, start))
+
+
+def main() -> None:
+    options, flags = MockOptions.parse_with_engine_args(sys.argv[1:])
+    logs.configure("mock")
+    try:
+        run(options, Settings.from_flags(flags))
+    except EngineFailure as failure:
+        announce(failure, options.termination_log)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The simulation, as an `Engine`."""
+
+import hashlib
+import os
+import uuid
+from collections import abc
+from typing import NoReturn
+
+import msgspec
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.forwarding import METRICS
+from tokenyard_api.options import MockOptions
+from tokenyard_api.stubs import VLLM_VERSION
+from tokenyard_api.stubs.control_pb2 import ParallelismInfo, ServerInfo
+from tokenyard_api.stubs.link_pb2 import Capabilities, HttpReply, HttpRequest, ModelCard
+from tokenyard_worker.mock.checks import check
+from tokenyard_worker.mock.model import Model
+from tokenyard_worker.mock.roles import play_role
+from tokenyard_worker.mock.scheduler import Scheduler
+from tokenyard_worker.mock.sequence import Sequence
+from tokenyard_worker.mock.settings import Fault, Settings
+from tokenyard_worker.server.engine import Adapters, Job, Load, Sink, fingerprint
+from tokenyard_worker.server.http import error_reply, json_reply
+from tokenyard_worker.server.jobs import invalid, unsupported
+
+SAMPLE = "Grüße aus 東京 🙂"
+
+
+class Tokenize(msgspec.Struct):
+    prompt: str
+
+
+class MockEngine:
+    def __init__(self, options: MockOptions, settings: Settings) -> None:
+        self._settings, self._model, self._scheduler = settings, Model(options.model), Scheduler(settings)
+        name = f"{options.model}@{options.revision or 'main'}"
+        self.commit = os.environ.get("TOKENYARD_COMMIT") or hashlib.sha256(name.encode()).hexdigest()[:40]
+        self.kv_event_sources = [self._scheduler.cache.source]
+        self.capabilities = Capabilities(
+            tasks=["generate"], multimodal=options.multimodal, resume=True, forward=True, priority=True
+        )
+        self.card = ModelCard(
+            model=options.model,
+            served_names=[options.served_name or options.model],
+            max_model_len=settings.max_model_len,
+            vocab_size=self._model.vocab_size,
+            tokenizer=self._model.tokenizer_json.encode(),
+            chat_templates={"default": self._model.template},
+            content_format="string",
+            template_variables=msgspec.json.encode(self._model.variables),
+            sampling_defaults=b"{}",
+            server_settings=b"{}",
+        )
+        self.card.fingerprint = fingerprint(self.card, self.commit)
+        alone = {field.name: 1 for field in ParallelismInfo.DESCRIPTOR.fields} | {"data_parallel_rank": 0}
+        self.server_info = ServerInfo(
+            engine_version=VLLM_VERSION,
+            api_version="vllm",
+            instance_id=uuid.uuid4().hex,
+            parallelism=ParallelismInfo(**alone),
+            max_model_len=settings.max_model_len,
+            kv_block_size=settings.block_size,
+            effective_attention_block_size=settings.block_size,
+            total_kv_blocks=settings.cache_blocks,
+            max_running_requests=settings.max_num_seqs,
+            max_batched_tokens=settings.max_num_batched_tokens,
+        )
+
+    @property
+    def adapters(self) -> Adapters:
+        raise unsupported("The mock has no LoRA support.")
+
+    def load(self) -> Load:
+        return Load(len(self._scheduler.running), len(self._scheduler.waiting), self._scheduler.steps)
+
+    async def describe(self) -> ModelCard:
+        card, messages = ModelCard(), [{"role": "user", "content": SAMPLE}]
+        card.CopyFrom(self.card)
+        card.samples.add(
+            request=msgspec.json.encode({"prompt": SAMPLE}), token_ids=self._model.encode(SAMPLE)
+        )
+        card.samples.add(
+            request=msgspec.json.encode({"messages": messages}), token_ids=self._model.encode_chat(messages)
+        )
+        return card
+
+    async def tokenize(self, text: str) -> list[int]:
+        return self._model.encode(text)
+
+    async def submit(self, job: Job, sink: Sink) -> None:
+        check(self, job)
+        try:
+            # A request that has moved here leaves its marker behind, or it would fail on every worker.
+            marked = None if job.sent else Fault.marked_in(self._model.decode(job.prompt))
+        except (ValueError, msgspec.ValidationError) as error:
+            raise invalid(f"The prompt's [mock: ...] marker is wrong: {error}", "prompt") from None
+        sequence = Sequence(
+            job, sink, self._model, self._settings.answer_tokens, marked or self._settings.fault
+        )
+        play_role(sequence, self._settings, self.server_info.instance_id)
+        self._scheduler.add(sequence)
+
+    async def abort(self, job_ids: abc.Sequence[str]) -> None:
+        for job_id in job_ids:
+            self._scheduler.abort(job_id)
+
+    async def forward(self, request: HttpRequest) -> abc.AsyncGenerator[HttpReply]:
+        if request.path == METRICS:
+            yield HttpReply(
+                status=200, content_type="text/plain; version=0.0.4", body=self._metrics().encode()
+            )
+        elif request.path == "/tokenize":
+            yield self._tokenize(request.body)
+        else:
+            yield error_reply(ApiError(501, f"The mock does not serve {request.path}."))
+
+    async def run(self) -> NoReturn:
+        await self._scheduler.run()
+
+    def _tokenize(self, body: bytes) -> HttpReply:
+        try:
+            tokens = self._model.encode(msgspec.json.decode(body, type=Tokenize).prompt)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return error_reply(ApiError(400, str(error)))
+        return json_reply({"count": len(tokens), "max_model_len": self.card.max_model_len, "tokens": tokens})
+
+    def _metrics(self) -> str:
+        load, usage = self.load(), self._scheduler.cache.usage
+        gauges = {
+            "num_requests_running": load.running,
+            "num_requests_waiting": load.waiting,
+            "kv_cache_usage_perc": usage,
+        }
+        return "".join(f"# TYPE vllm:{name} gauge\nvllm:{name} {value}\n" for name, value in gauges.items())

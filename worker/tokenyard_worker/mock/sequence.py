@@ -1,0 +1,151 @@
+"""One simulated request, from its first token to its finish."""
+
+import itertools
+from typing import Any
+
+from tokenyard_api.stubs import inference_pb2 as pb
+from tokenyard_worker.mock.model import Model
+from tokenyard_worker.mock.settings import Fault
+from tokenyard_worker.server.engine import Job, Sink
+
+LOGPROB = -0.5
+
+
+class Text:
+    """Detokenizes, and holds back what may turn out to be a stop string."""
+
+    def __init__(self, model: Model, request: pb.GenerateRequest) -> None:
+        self._model, self._stopping = model, request.stopping
+        self._skip = request.response.skip_special_tokens or not request.response.HasField(
+            "skip_special_tokens"
+        )
+        self._held = max(map(len, request.stopping.stop_strings), default=1) - 1
+        # The last tokens that decoded whole give the next their context.
+        self._context: list[int] = []
+        self._partial: list[int] = []
+        self._unsent = ""
+
+    def add(self, token: int, may_stop: bool) -> str | None:
+        """The stop string that this token completes."""
+        self._partial.append(token)
+        if (text := self._decode()).endswith("\ufffd"):
+            return None
+        self._context, self._partial = self._partial, []
+        known, self._unsent = len(self._unsent), self._unsent + text
+        places = {
+            stop: self._unsent.find(stop, max(0, known - len(stop) + 1))
+            for stop in self._stopping.stop_strings
+        }
+        if not may_stop or not (found := [(at + len(stop), stop) for stop, at in places.items() if at >= 0]):
+            return None
+        end, stop = min(found)
+        self._unsent = self._unsent[: end if self._stopping.include_stop_strings else end - len(stop)]
+        return stop
+
+    def take(self, last: bool) -> str:
+        if last:
+            return self._unsent + self._decode()
+        end = max(0, len(self._unsent) - self._held)
+        text, self._unsent = self._unsent[:end], self._unsent[end:]
+        return text
+
+    def _decode(self) -> str:
+        known = len(self._model.decode(self._context, self._skip))
+        return self._model.decode(self._context + self._partial, self._skip)[known:]
+
+
+class Sequence:
+    def __init__(self, job: Job, sink: Sink, model: Model, answer_tokens: int, fault: Fault | None) -> None:
+        self.job, self.sink, self.fault = job, sink, fault
+        self.output = list(job.sent)
+        # The prompt tokens that are still to be computed, and those that never had to be.
+        self.uncomputed, self.cached_tokens = len(job.prompt) + len(job.sent), 0
+        # Fields of the `FinishInfo` for the next worker of a disaggregated request.
+        self.handover: dict[str, Any] = {}
+        self.finished = False
+        self._model, self._plain, self._reported = model, job.plain, len(job.sent)
+        sampling, stopping = job.request.sampling, job.request.stopping
+        length = None if stopping.ignore_eos else max(answer_tokens, stopping.min_new_tokens)
+        speech = model.speak(job.prompt, sampling.seed if sampling.HasField("seed") else None, length)
+        self._speech = itertools.islice(speech, len(job.sent), None)
+        self._text = Text(model, job.request) if job.wants_text or stopping.stop_strings else None
+
+    @property
+    def generated(self) -> int:
+        return len(self.output) - len(self.job.sent)
+
+    def advance(self, tokens: int) -> None:
+        for _ in range(tokens):
+            self.output.append(self._next_token())
+            if finish := self._finish_after(self.output[-1]):
+                return self.finish(finish)
+        if self._plain:
+            for token in self.output[self._reported :]:
+                self.sink.token(token)
+            self._reported = len(self.output)
+        elif not self.job.final_only and (
+            self._reported == len(self.job.sent)
+            or len(self.output) - self._reported >= self.job.request.stream_interval
+        ):
+            self._respond(None)
+        return None
+
+    def finish(self, finish: pb.FinishInfo) -> None:
+        self.finished = True
+        finish.num_output_tokens, finish.num_cached_tokens = len(self.output), self.cached_tokens
+        finish.MergeFrom(pb.FinishInfo(**self.handover))
+        self._respond(finish)
+
+    def _next_token(self) -> int:
+        token, allowed = next(self._speech, self._model.eos), self.job.request.decoding.allowed_token_ids
+        return allowed[token % len(allowed)] if allowed else token
+
+    def _finish_after(self, token: int) -> pb.FinishInfo | None:
+        stopping = self.job.request.stopping
+        may_stop = len(self.output) > stopping.min_new_tokens
+        finish = None
+        if may_stop and token == self._model.eos and not stopping.ignore_eos:
+            finish = pb.FinishInfo(finish_reason=pb.FinishInfo.STOP, eos_token_id=token)
+        elif may_stop and token in stopping.stop_token_ids:
+            finish = pb.FinishInfo(finish_reason=pb.FinishInfo.STOP, stop_token_id=token)
+        if (
+            self._text
+            and (not finish or stopping.include_stop_strings)
+            and (stop := self._text.add(token, may_stop))
+        ):
+            return pb.FinishInfo(finish_reason=pb.FinishInfo.STOP, stop_string=stop)
+        if not finish and len(self.output) >= self.job.max_tokens:
+            return pb.FinishInfo(finish_reason=pb.FinishInfo.LENGTH)
+        return finish
+
+    def _respond(self, finish: pb.FinishInfo | None) -> None:
+        options, tokens = self.job.request.response, self.output[self._reported :]
+        text = self._text.take(last=finish is not None) if self._text else ""
+        scores = self._scores(tokens, options.output_candidates) if options.output_logprobs else {}
+        output = pb.SequenceOutput(token_ids=tokens, num_tokens=len(tokens), finish_info=finish, **scores)
+        output.text = text if self.job.wants_text else ""
+        prompt = None
+        if options.prompt_logprobs and self._reported == len(self.job.sent):
+            # Nothing comes before the first token, so it has no score.
+            prompt = pb.PromptInfo(logprobs=[0], ranks=[0], candidate_tokens=[pb.CandidateTokenInfo()])
+            prompt.MergeFrom(pb.PromptInfo(**self._scores(self.job.prompt[1:], options.prompt_candidates)))
+        self._reported = len(self.output)
+        self.sink.respond(pb.GenerateResponse(prompt_info=prompt, outputs=output))
+
+    def _scores(self, tokens: list[int], wanted: pb.CandidateTokens) -> dict[str, Any]:
+        """A token is always the likeliest, and the ids that follow it come next."""
+        size = self._model.vocab_size
+
+        def candidates(token: int) -> pb.CandidateTokenInfo:
+            ids = wanted.token_ids.ids or [(token + n) % size for n in range(wanted.top_n)]
+            behind = {candidate: (candidate - token) % size for candidate in ids}
+            info = pb.CandidateTokenInfo.TokenInfo
+            return pb.CandidateTokenInfo(
+                tokens=[info(id=i, logprob=LOGPROB - n, rank=n + 1) for i, n in behind.items()]
+            )
+
+        return {
+            "logprobs": [LOGPROB] * len(tokens),
+            "ranks": [1] * len(tokens),
+            "candidate_tokens": [candidates(token) for token in tokens],
+        }

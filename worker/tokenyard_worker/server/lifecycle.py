@@ -1,0 +1,80 @@
+"""An engine server's life: listen, load, serve, and say why it ended."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from tokenyard_api.connections import SERVER_OPTIONS
+from tokenyard_api.failures import EngineFailure
+from tokenyard_api.stubs import control_pb2_grpc, inference_pb2_grpc, link_pb2_grpc
+from tokenyard_worker.server.control import ControlService
+from tokenyard_worker.server.engine import Engine
+from tokenyard_worker.server.host import Host
+from tokenyard_worker.server.inference import InferenceService
+from tokenyard_worker.server.link import ActivityService, LinkService
+
+# Takes a function that reports each step of the start-up.
+Starter = Callable[[Callable[[str], None]], Awaitable[Engine]]
+
+# The names under which `vllm-rs` reports readiness.
+READINESS = ("", "readiness", "vllm.Inference", "vllm.Control")
+SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
+# Only for the last replies to leave: the sidecar has drained the pod before SIGTERM comes.
+GRACE_SECONDS = 0.5
+
+
+async def serve(address: str, start: Starter) -> None:
+    """Returns when it is told to stop. Raises what made the engine fail."""
+    host, statuses = Host(), health.aio.HealthServicer()
+    await statuses.set("liveness", SERVING)
+    for name in READINESS:
+        await statuses.set(name, NOT_SERVING)
+    server = _server(host, statuses)
+    server.add_insecure_port(address)
+    await server.start()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, host.stopping.set)
+
+    async def live() -> None:
+        host.engine = engine = await start(host.report)
+        host.report("ready")
+        for name in READINESS:
+            await statuses.set(name, SERVING)
+        await engine.run()
+
+    life = asyncio.create_task(live())
+    life.add_done_callback(lambda _: host.stopping.set())
+    await host.stopping.wait()
+    # An engine that dies from here on was stopped with us, by a signal to the whole process group.
+    failure = life.exception() if life.done() else None
+    life.cancel()
+    host.engine, host.step = None, "stopping"
+    await statuses.enter_graceful_shutdown()
+    await server.stop(GRACE_SECONDS)
+    if failure:
+        raise failure
+
+
+def announce(failure: EngineFailure, termination_log: str) -> None:
+    """Kubernetes shows the termination log in the pod's status. Outside a pod there is none."""
+    if termination_log != "/dev/termination-log" or Path(termination_log).exists():
+        with suppress(OSError):
+            Path(termination_log).write_text(f"{failure}\n")
+    print(failure, file=sys.stderr, flush=True)
+
+
+def _server(host: Host, statuses: object) -> grpc.aio.Server:
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    inference = InferenceService(host)
+    inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
+    control_pb2_grpc.add_ControlServicer_to_server(ControlService(host, inference), server)
+    link_pb2_grpc.add_LinkServicer_to_server(LinkService(host), server)
+    link_pb2_grpc.add_EngineServicer_to_server(ActivityService(host), server)
+    health_pb2_grpc.add_HealthServicer_to_server(statuses, server)
+    return server

@@ -1,0 +1,187 @@
+"""Our own services: the link, and the engine's activity."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+from grpc import StatusCode
+
+from tokenyard_api.connections import MAX_MESSAGE_BYTES
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs import link_pb2 as pb
+from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
+from tokenyard_worker.server.engine import Engine
+from tokenyard_worker.server.host import Context, Host, in_background
+from tokenyard_worker.server.jobs import invalid, job_for_start
+
+logger = logging.getLogger(__name__)
+# What the outputs of one Step may take. The rest of a message is for the plain tokens.
+OUTPUT_BYTES = MAX_MESSAGE_BYTES * 3 // 4
+
+
+class Outbox:
+    """Gathers one call's output into Steps.
+
+    The writer cannot run while the engine hands out a step's tokens, so it finds them all together.
+    Behind a slow reader, several steps share a message.
+    """
+
+    def __init__(self) -> None:
+        self.streams: list[int] = []
+        self.tokens: list[int] = []
+        self.filled = asyncio.Event()
+        self._outputs: list[pb.Output] = []
+        self._output_bytes = 0
+        self._sealed: deque[pb.Step] = deque()
+
+    def add(self, output: pb.Output, size: int) -> None:
+        if self._output_bytes + size > OUTPUT_BYTES:
+            self.seal()
+        self._outputs.append(output)
+        self._output_bytes += size
+        self.filled.set()
+
+    def seal(self) -> None:
+        if self.streams or self._outputs:
+            self._sealed.append(pb.Step(streams=self.streams, tokens=self.tokens, outputs=self._outputs))
+            self.streams, self.tokens, self._outputs, self._output_bytes = [], [], [], 0
+
+    def take(self) -> pb.Step | None:
+        self.seal()
+        if self._sealed:
+            return self._sealed.popleft()
+        self.filled.clear()
+        return None
+
+
+class Stream:
+    """The sink of one `Start`."""
+
+    __slots__ = ("_call", "_number", "_outbox", "_plain", "job_id")
+
+    def __init__(self, call: "Call", number: int) -> None:
+        self._call, self._number, self._outbox = call, number, call.outbox
+        self._plain = True
+        self.job_id = ""
+
+    def token(self, token: int) -> None:
+        outbox = self._outbox
+        if not outbox.streams:
+            outbox.filled.set()
+        outbox.streams.append(self._number)
+        outbox.tokens.append(token)
+
+    def respond(self, response: GenerateResponse, parsed: bytes = b"") -> None:
+        if (size := response.ByteSize() + len(parsed)) > OUTPUT_BYTES:
+            in_background(self._call.engine.abort([self.job_id]))
+            self.fail(invalid(f"The output takes more than {OUTPUT_BYTES} bytes. Ask for fewer logprobs."))
+        else:
+            output = pb.Output(stream=self._number, response=response, parsed=parsed)
+            self._add(output, size, last=response.outputs.HasField("finish_info"))
+
+    def fail(self, error: WorkerError) -> None:
+        detail = pb.Error(code=error.number, message=error.message[:8000], param=error.param[:200])
+        self._add(pb.Output(stream=self._number, error=detail), detail.ByteSize(), last=True)
+
+    def _add(self, output: pb.Output, size: int, last: bool) -> None:
+        if self._call.open.get(self._number) is not self:
+            return
+        # A Step holds a stream in only one of its two forms.
+        if self._plain and self._number in self._outbox.streams:
+            self._outbox.seal()
+        self._plain = False
+        self._outbox.add(output, size)
+        if last:
+            del self._call.open[self._number]
+
+
+class Call:
+    """One `Connect`: a frontend's open streams."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.outbox = Outbox()
+        self.open: dict[int, Stream] = {}
+
+    async def read(self, commands: AsyncIterator[pb.Commands]) -> None:
+        async for command in commands:
+            for start in command.starts:
+                await self._start(start)
+            if aborted := [self.open.pop(number).job_id for number in command.aborts if number in self.open]:
+                await self.engine.abort(aborted)
+
+    async def _start(self, start: pb.Start) -> None:
+        if start.stream in self.open:
+            raise invalid(f"Stream {start.stream} is already open.")
+        stream = self.open[start.stream] = Stream(self, start.stream)
+        try:
+            job = await job_for_start(self.engine, start)
+            stream.job_id = job.id
+            if len(job.sent) < job.max_tokens:
+                await self.engine.submit(job, stream)
+            else:
+                finish = FinishInfo(finish_reason=FinishInfo.LENGTH, num_output_tokens=len(job.sent))
+                stream.respond(GenerateResponse(outputs=SequenceOutput(finish_info=finish)))
+        except WorkerError as error:
+            stream.fail(error)
+        except Exception as error:
+            logger.exception("A request could not be started")
+            stream.fail(WorkerError(StatusCode.UNKNOWN, f"{type(error).__name__}: {error}"))
+
+    def close(self) -> None:
+        if self.open:
+            in_background(self.engine.abort([stream.job_id for stream in self.open.values()]))
+            self.open.clear()
+
+
+class LinkService:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def Connect(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:
+        async with self._host.call(context) as engine:
+            await context.send_initial_metadata(())
+            call = Call(engine)
+            outbox = call.outbox
+            reader = asyncio.create_task(call.read(commands))
+            reader.add_done_callback(lambda _: outbox.filled.set())
+            try:
+                # A frontend that has sent its last command still gets the rest of its streams.
+                while True:
+                    if (step := outbox.take()) is not None:
+                        await context.write(step)
+                    elif reader.done() and (reader.exception() or not call.open):
+                        return reader.result()
+                    else:
+                        await outbox.filled.wait()
+            finally:
+                reader.cancel()
+                call.close()
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.ModelCard:
+        async with self._host.call(context) as engine:
+            return await engine.describe()
+
+    async def Forward(self, request: pb.HttpRequest, context: Context) -> None:
+        async with self._host.call(context) as engine, aclosing(engine.forward(request)) as replies:
+            async for reply in replies:
+                await context.write(reply)
+
+
+class ActivityService:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def GetActivity(self, request: pb.ActivityRequest, context: Context) -> pb.Activity:
+        if (engine := self._host.engine) is None:
+            return pb.Activity(detail=self._host.step)
+        return pb.Activity(
+            ready=True,
+            instance=engine.server_info.instance_id,
+            commit=engine.commit,
+            fingerprint=engine.card.fingerprint,
+            capabilities=engine.capabilities,
+            **engine.load()._asdict(),
+        )
