@@ -1,0 +1,81 @@
+"""The building blocks of the resource's model."""
+
+import re
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Rule(NamedTuple):
+    """A constraint that types cannot state: in CEL for the API server, and in Python for everyone else."""
+
+    cel: str
+    holds: Callable[[Any], bool]
+    message: str
+
+    @classmethod
+    def matching(cls, path: str, pattern: str, message: str, wanted: bool = True) -> Self:
+        cel = f"{'' if wanted else '!'}self.{path}.matches(r'{pattern}')"
+        # Python's `$` would also match before a final newline.
+        strict = re.compile(pattern.replace("$", r"\Z"))
+        return cls(cel, lambda value: bool(strict.search(attrgetter(path)(value))) == wanted, message)
+
+
+def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+    if model.rules:
+        schema["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        extra="forbid",
+        frozen=True,
+        json_schema_extra=_add_rules,
+        serialize_by_alias=True,
+        strict=True,
+        use_attribute_docstrings=True,
+    )
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: object) -> object:
+        """As the API server does, so that a key with nothing after it means the default."""
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        if broken := [rule.message for rule in self.rules if not rule.holds(self)]:
+            raise ValueError("; ".join(broken))
+        return self
+
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_BYTES |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+
+LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+SUBDOMAIN = rf"{LABEL}(\.{LABEL})*"
+
+Duration = Annotated[str, Field(pattern="^([0-9]{1,6}(ms|s|m|h)){1,4}$", max_length=32)]
+Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$")]
+ObjectName = Annotated[str, Field(pattern=f"^{SUBDOMAIN}$", max_length=253)]
+Word = Annotated[str, Field(pattern=r"^[^\x00-\x20]+$", max_length=1024)]
+# A piece of a Kubernetes object. The API server checks it when the operator applies that object.
+Fragment = Annotated[
+    dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
+]
+Quantity = Annotated[str | int | float, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
+
+
+def seconds(duration: str) -> float:
+    return float(sum(int(n) * _SECONDS[unit] for n, unit in re.findall(r"(\d+)([a-z]+)", duration)))
+
+
+def size_in_bytes(size: str) -> int:
+    number = size.rstrip("KMGTik")
+    return int(float(number) * _BYTES[size[len(number) :]])

@@ -1,0 +1,255 @@
+"""What a user asks for. Each docstring here is the text of `kubectl explain` and of the reference page."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tokenyard_api.capabilities import CAPABILITIES, Capability
+from tokenyard_api.options import EngineServer, FrontendOptions, PoolName, Task
+from tokenyard_api.resource.schema import (
+    SUBDOMAIN,
+    Duration,
+    Fragment,
+    Model,
+    ObjectName,
+    Quantity,
+    Rule,
+    Size,
+    Word,
+    seconds,
+)
+
+Arguments = Annotated[list[Annotated[str, Field(max_length=65536)]], Field(max_length=512)]
+Replicas = Annotated[int, Field(ge=0, le=10_000)]
+Limit = Annotated[int, Field(ge=1, le=2**31 - 1)]
+
+
+class Engine(Model):
+    server: EngineServer = "bridge"
+    """`bridge` is vLLM behind our gRPC server, `vllm-rs` is vLLM's stock one, and `mock` needs no model."""
+    image: Word | None = None
+    """Built from Dockerfile.worker, or a stock vLLM image for `vllm-rs`. The default comes from the chart."""
+    args: Arguments = []
+    """vLLM's own flags, for every pool."""
+    startup_timeout: Duration = "30m"
+    """The time in which the engine must download and load the model."""
+
+    rules = (
+        Rule(
+            "duration(self.startupTimeout) >= duration('1s')",
+            lambda engine: seconds(engine.startup_timeout) >= 1,
+            "startupTimeout must be at least 1s",
+        ),
+    )
+
+
+class Variable(Model):
+    name: Annotated[str, Field(pattern="^[ -<>-~]+$", max_length=253)]
+    """The variable's name."""
+    value: str | None = None
+    """Its value."""
+    value_from: Fragment | None = None
+    """Where its value comes from, as in a container."""
+
+    rules = (
+        Rule(
+            "!has(self.value) || !has(self.valueFrom)",
+            lambda variable: variable.value is None or variable.value_from is None,
+            "set value or valueFrom, not both",
+        ),
+    )
+
+
+class Resources(Model):
+    requests: dict[str, Quantity] = {}
+    """What the container is sure to get."""
+    limits: dict[str, Quantity] = {}
+    """The most that it may use."""
+
+
+class Pool(Model):
+    replicas: Replicas = 1
+    """The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set this."""
+    gpus: Annotated[int, Field(ge=0, le=1024)] = 1
+    """GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on CPU."""
+    gpu_resource: Annotated[str, Field(pattern=f"^{SUBDOMAIN}/[-A-Za-z0-9_.]+$")] = "nvidia.com/gpu"
+    """The name under which nodes offer their GPUs."""
+    rollout: Literal["Surge", "Replace"] = "Surge"
+    """`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU."""
+    shared_memory: Size = "8Gi"
+    """The size of the engine's `/dev/shm`."""
+    args: Arguments = []
+    """vLLM's own flags for this pool. They follow `engine.args`."""
+    env: Annotated[list[Variable], Field(max_length=512)] = []
+    """The engine's environment."""
+    resources: Resources = Resources()
+    """The engine's CPU and memory."""
+    pod_template: Fragment = {}
+    """Merged into the pod, as by `kubectl patch`. The containers are named `engine` and `sidecar`."""
+
+
+class Service(Model):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The Service's type."""
+    annotations: dict[str, str] = {}
+    """The Service's annotations."""
+
+
+class Limits(Model):
+    queue: Annotated[int, Field(ge=0, le=2**31 - 1)] = FrontendOptions.queue
+    """Requests that may wait for a worker, in each frontend."""
+    wait_for_worker: Duration = f"{FrontendOptions.wait_for_worker:.0f}s"
+    """How long a request may wait while no worker is ready."""
+    body_size: Size = f"{FrontendOptions.body_size // 2**20}Mi"
+    """The largest request body."""
+    body_timeout: Duration = f"{FrontendOptions.body_timeout:.0f}s"
+    """The time in which a request's body must arrive."""
+    nesting: Limit = FrontendOptions.nesting
+    """The deepest nesting of a request's JSON."""
+    choices: Limit = FrontendOptions.choices
+    """The most choices in one request: `n` times the prompts."""
+    list_length: Limit = FrontendOptions.list_length
+    """The most messages, tools, stop strings or biases in one request."""
+    keep_alive: Duration = f"{FrontendOptions.keep_alive:.0f}s"
+    """How long an idle connection stays open."""
+    drain_timeout: Duration = f"{FrontendOptions.drain_timeout:.0f}s"
+    """How long open requests may go on when a frontend is stopped."""
+
+
+class Frontend(Model):
+    replicas: Annotated[int, Field(ge=1, le=10_000)] = 2
+    """The number of pods."""
+    service: Service = Service()
+    """The Service that clients call."""
+    limits: Limits = Limits()
+    """Past these, a request is refused."""
+    resources: Resources = Resources()
+    """The frontend's CPU and memory."""
+    pod_template: Fragment = {}
+    """Merged into the pod, as by `kubectl patch`. The container is named `frontend`."""
+
+
+class SecretReference(Model):
+    secret: ObjectName
+    """The name of a Secret in this namespace."""
+
+
+class TokenReference(SecretReference):
+    key: Annotated[str, Field(pattern="^[-._a-zA-Z0-9]+$", max_length=253)] = "token"
+    """The entry that holds the token."""
+
+
+class Credentials(Model):
+    registries: Annotated[list[ObjectName], Field(max_length=64)] = []
+    """Pull Secrets, for every pod."""
+    hugging_face: TokenReference | None = None
+    """The token for the model hub."""
+    object_store: SecretReference | None = None
+    """For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables."""
+    api_keys: SecretReference | None = None
+    """Each entry is a key that clients may present, and its name is the caller's."""
+
+
+class Capabilities(Model):
+    tokenizer: Literal["frontend", "engine"] = "frontend"
+    """Who tokenizes."""
+    native_generate: bool = False
+    """Serve `/inference/v1/generate`, which takes token ids and vLLM's own sampling parameters."""
+    tool_parser: Word | None = None
+    """One of vLLM's tool-call parsers, such as `hermes`."""
+    reasoning_parser: Word | None = None
+    """One of vLLM's reasoning parsers, such as `qwen3`."""
+
+
+class Cache(Model):
+    claim: ObjectName | None = None
+    """A PersistentVolumeClaim that the workers share. It must be ReadWriteMany if they span nodes."""
+    size: Size | None = None
+    """The node disk that each worker may use."""
+
+    rules = (
+        Rule(
+            "has(self.claim) != has(self.size)",
+            lambda cache: (cache.claim is None) != (cache.size is None),
+            "set either claim or size",
+        ),
+    )
+
+
+def _server_rule(capability: Capability) -> Rule:
+    return Rule(
+        f"!({capability.asked_in_cel}) || self.engine.server in {list(capability.servers)}",
+        lambda spec: not capability.asked(spec) or spec.engine.server in capability.servers,
+        f"{capability.label} needs engine.server {' or '.join(capability.servers)}",
+    )
+
+
+def _task_rule(capability: Capability) -> Rule:
+    return Rule(
+        f"!({capability.asked_in_cel}) || self.task == 'generate'",
+        lambda spec: not capability.asked(spec) or spec.task == "generate",
+        f"{capability.label} needs task generate",
+    )
+
+
+_STEP = r"[^/\x00-\x1f]+"
+_HUB_NAME = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
+_SOURCES = f"{_HUB_NAME}(/{_HUB_NAME})?|(pvc://{SUBDOMAIN}|s3://{SUBDOMAIN}|/{_STEP})(/{_STEP})*/?"
+
+
+class Spec(Model):
+    model: Annotated[str, Field(max_length=1024)]
+    """A name on the hub, `pvc://claim/path`, `s3://bucket/path`, or a path in the engine's container."""
+    revision: Word | None = None
+    """A branch, tag or commit on the hub (default: `main`). It is resolved once, to `status.commit`."""
+    served_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$", max_length=1024)] | None = None
+    """The name that requests use (default: the model)."""
+    task: Task = "generate"
+    """What the model is for."""
+    paused: bool = False
+    """The operator changes nothing, and still reports."""
+    engine: Engine = Engine()
+    """The engine server of every pool."""
+    workers: Pool = Pool()
+    """The pods that run the model."""
+    frontend: Frontend = Frontend()
+    """The pods that serve the API. They need no GPU."""
+    credentials: Credentials = Credentials()
+    """Secrets in this namespace."""
+    capabilities: Capabilities = Capabilities()
+    """What to switch on. `status.capabilities` shows what the engines really have."""
+    cache: Cache | None = None
+    """Holds weights and compile caches (default: node disk, for the life of the pod)."""
+    network_policy: bool = True
+    """Admit only this deployment's frontends to its workers, and only the operator to status ports."""
+    disruption_budget: bool = True
+    """Let a node drain take only one worker and one frontend at a time."""
+
+    rules = (
+        Rule.matching(
+            "model",
+            f"^({_SOURCES})$",
+            "model must be a hub name (org/name), pvc://claim/path, s3://bucket/path or an absolute path",
+        ),
+        Rule.matching("model", r"/\.\.(/|$)", "model must not contain '..' as a folder", wanted=False),
+        Rule(
+            "!has(self.revision) || !(self.model.startsWith('/') || self.model.contains('://'))",
+            lambda spec: spec.revision is None or spec.from_hub,
+            "revision needs a model from the hub",
+        ),
+        Rule(
+            "!self.model.startsWith('s3://') || self.engine.server != 'vllm-rs'",
+            lambda spec: not spec.model.startswith("s3://") or spec.engine.server != "vllm-rs",
+            "a model from s3:// needs engine.server bridge",
+        ),
+        *(_server_rule(capability) for capability in CAPABILITIES),
+        *(_task_rule(capability) for capability in CAPABILITIES if capability.generates),
+    )
+
+    @property
+    def from_hub(self) -> bool:
+        return not (self.model.startswith("/") or "://" in self.model)
+
+    @property
+    def pools(self) -> dict[PoolName, Pool]:
+        return {"workers": self.workers}

@@ -1,0 +1,79 @@
+"""What the operator reports."""
+
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from tokenyard_api.resource.schema import Model
+
+
+class _Report(Model):
+    # A newer operator may have written it.
+    model_config = ConfigDict(extra="ignore", validate_by_name=True)
+
+
+class Condition(_Report):
+    type: str
+    """Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady or
+    CapabilitiesMet."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """The cause, as one word."""
+    message: str
+    """The cause, and what to do about it."""
+    observed_generation: int
+    """The generation that this describes."""
+    last_transition_time: str
+    """When `status` last changed."""
+
+
+class PoolStatus(_Report):
+    name: str
+    """The pool."""
+    desired: int
+    """Pods asked for."""
+    ready: int
+    """Pods that are ready, of any generation."""
+    updated: int
+    """Pods that run the current spec."""
+
+
+class Advertised(_Report):
+    tasks: list[str]
+    """What the model can do."""
+    tokenizer: str
+    """Who tokenizes: `frontend` or `engine`."""
+    native_generate: bool
+    """Whether `/inference/v1/generate` works."""
+    tool_parser: str
+    """The tool-call parser in use."""
+    reasoning_parser: str
+    """The reasoning parser in use."""
+    resume: bool
+    """Whether a stream that moves to another worker keeps its grammar, penalties and seed."""
+    priority: bool
+    """Whether the engine orders requests by priority."""
+
+
+class Status(_Report):
+    observed_generation: int | None = None
+    """The generation that this describes."""
+    conditions: list[Condition] = []
+    """The state of each part, and of the whole."""
+    url: str | None = None
+    """The base URL for clients in the cluster."""
+    commit: str | None = None
+    """The commit that `revision` resolved to. Every later pod uses it."""
+    engine_version: str | None = None
+    """The version of vLLM that the workers run."""
+    capabilities: Advertised | None = None
+    """What every ready worker advertises."""
+    pools: list[PoolStatus] = []
+    """The pods of each pool."""
+    replicas: int | None = None
+    """The pods of `workers`, for the `scale` subresource."""
+    ready_workers: str | None = None
+    """Ready and desired pods of all pools, as `kubectl get` shows them."""
+    selector: str | None = None
+    """Selects the pods of `workers`, for the `scale` subresource."""

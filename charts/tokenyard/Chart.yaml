@@ -1,0 +1,8 @@
+apiVersion: v2
+name: tokenyard
+description: A Kubernetes operator that serves language models with vLLM
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# Workers have a native sidecar.
+kubeVersion: ">=1.29.0-0"

@@ -1,0 +1,7 @@
+# Real vLLM on a machine without a GPU.
+apiVersion: tokenyard.dev/v1alpha1
+kind: InferenceDeployment
+metadata: {name: chat}
+spec:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  workers: {gpus: 0}

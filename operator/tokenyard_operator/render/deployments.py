@@ -1,0 +1,36 @@
+"""The Deployment of each role."""
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.spec import Pool
+from tokenyard_operator.render.names import Json, Role, metadata, name_of, roles, selector
+
+# Within this time every frontend has learnt of a new pod, even through a DNS cache of 30 s.
+DISCOVERY_SECONDS = 35
+
+
+def replaces(resource: InferenceDeployment, role: Role) -> bool:
+    part = roles(resource.spec)[role]
+    return isinstance(part, Pool) and part.rollout == "Replace"
+
+
+def deployment(resource: InferenceDeployment, role: Role, template: Json, await_dns: bool = False) -> Json:
+    """With `await_dns`, an old pod stays until frontends are sure to know the one that replaces it."""
+    surge, unavailable = (0, 1) if replaces(resource, role) else ("25%", 0)
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": metadata(resource, name_of(resource, role), role),
+        "spec": {
+            "replicas": roles(resource.spec)[role].replicas,
+            "selector": {"matchLabels": selector(resource, role)},
+            "strategy": {
+                "type": "RollingUpdate",
+                "rollingUpdate": {"maxSurge": surge, "maxUnavailable": unavailable},
+            },
+            "minReadySeconds": DISCOVERY_SECONDS if await_dns else 0,
+            # This value switches the deadline off: `engine.startupTimeout` is the one that counts.
+            "progressDeadlineSeconds": 2**31 - 1,
+            "revisionHistoryLimit": 2,
+            "template": template,
+        },
+    }

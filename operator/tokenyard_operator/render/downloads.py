@@ -1,0 +1,77 @@
+"""Where an engine finds its weights, and what it needs to fetch and keep them."""
+
+from typing import NamedTuple
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render.config import CA_BUNDLE, commit_key
+from tokenyard_operator.render.names import Json, config_name
+from tokenyard_operator.render.pods import variables
+from tokenyard_operator.settings import Settings
+
+CACHE = "/var/cache/tokenyard"
+MODEL_CLAIM = "/mnt/model"
+_TRUST = "/etc/tokenyard/trust"
+_NEVER_PROXIED = ("localhost", "127.0.0.1", "::1", ".svc", ".cluster.local")
+
+
+class Access(NamedTuple):
+    """Parts of a container, and the pod's volumes behind its mounts."""
+
+    env: list[Json]
+    mounts: list[Json]
+    volumes: list[Json]
+
+
+def model_location(spec: Spec) -> str:
+    if not spec.model.startswith("pvc://"):
+        return spec.model
+    _, _, path = spec.model.removeprefix("pvc://").partition("/")
+    return f"{MODEL_CLAIM}/{path}".rstrip("/")
+
+
+def storage(resource: InferenceDeployment) -> Access:
+    """The model's files. Nothing here is secret."""
+    spec = resource.spec
+    env = variables({"HF_HOME": f"{CACHE}/huggingface", "XDG_CACHE_HOME": CACHE})
+    mounts: list[Json] = [{"name": "cache", "mountPath": CACHE}]
+    volumes = [{"name": "cache", **_cache_source(spec)}]
+    if spec.from_hub:
+        pinned = {"name": config_name(resource), "key": commit_key(spec), "optional": True}
+        env.append({"name": "TOKENYARD_COMMIT", "valueFrom": {"configMapKeyRef": pinned}})
+    if spec.model.startswith("pvc://"):
+        claim = spec.model.removeprefix("pvc://").partition("/")[0]
+        # The kubelet cannot mount one claim as two volumes.
+        shared = spec.cache is not None and spec.cache.claim == claim
+        mounts.append({"name": "cache" if shared else "model", "mountPath": MODEL_CLAIM, "readOnly": True})
+        if not shared:
+            volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+    return Access(env, mounts, volumes)
+
+
+def _cache_source(spec: Spec) -> Json:
+    if spec.cache is None:
+        return {"emptyDir": {}}
+    if spec.cache.claim:
+        return {"persistentVolumeClaim": {"claimName": spec.cache.claim}}
+    return {"emptyDir": {"sizeLimit": spec.cache.size}}
+
+
+def downloading(resource: InferenceDeployment, settings: Settings) -> Access:
+    """The way to the hub or the object store. Only the engine gets this."""
+    values = {"HF_ENDPOINT": settings.hub_mirror} if settings.hub_mirror else {}
+    if url := settings.proxy.url:
+        direct = ",".join([*_NEVER_PROXIED, *settings.proxy.no_proxy])
+        proxy = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": direct}
+        values |= proxy | {name.lower(): value for name, value in proxy.items()}
+    access = Access(variables(values), [], [])
+    if token := resource.spec.credentials.hugging_face:
+        source = {"secretKeyRef": {"name": token.secret, "key": token.key}}
+        access.env.append({"name": "HF_TOKEN", "valueFrom": source})
+    if settings.ca_bundle:
+        readers = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
+        access.env.extend(variables(dict.fromkeys(readers, f"{_TRUST}/{CA_BUNDLE}")))
+        access.mounts.append({"name": "trust", "mountPath": _TRUST, "readOnly": True})
+        bundle = {"name": config_name(resource), "items": [{"key": CA_BUNDLE, "path": CA_BUNDLE}]}
+        access.volumes.append({"name": "trust", "configMap": bundle})
+    return access

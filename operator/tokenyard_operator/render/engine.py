@@ -1,0 +1,88 @@
+"""The commands of a worker pod: its engine server's, and its sidecar's."""
+
+import re
+from math import ceil, prod
+
+from tokenyard_api import cpu
+from tokenyard_api.capabilities import options_for
+from tokenyard_api.options import (
+    ENGINE_HTTP_PORT,
+    ENGINE_PORT,
+    BridgeOptions,
+    MockOptions,
+    PoolName,
+    SidecarOptions,
+)
+from tokenyard_api.resource.schema import seconds
+from tokenyard_api.resource.spec import Pool, Spec
+from tokenyard_operator.render.downloads import model_location
+from tokenyard_operator.render.pods import LINK_TLS
+
+# The stock image has the binary inside the Python package, and knows nothing of a pinned commit.
+_START_VLLM_RS = """\
+import importlib.util, os, sys
+binary = importlib.util.find_spec("vllm").submodule_search_locations[0] + "/vllm-rs"
+words = sys.argv[1:]
+if commit := os.environ.get("TOKENYARD_COMMIT"):
+    words = [*words[:2], "--revision=" + commit, *(w for w in words[2:] if not w.startswith("--revision="))]
+os.environ["VLLM_RS_PYTHON"] = sys.executable
+os.execv(binary, [binary, *words])
+"""
+_PARALLELISM = re.compile(r"(?:^| )(?:--([tpd])[a-z]+[-_]parallel[-_]size|-([tpd])p)[ =](\d+)")
+
+
+def engine_command(spec: Spec, pool: Pool, preflight: bool = False) -> list[str]:
+    if spec.engine.server == "vllm-rs":
+        # It has no way to check its flags without starting.
+        words = ["serve", model_location(spec), *(["--help"] if preflight else _vllm_rs_flags(spec, pool))]
+        return ["python3", "-c", _START_VLLM_RS, *words]
+    process = MockOptions if spec.engine.server == "mock" else BridgeOptions
+    options = process(
+        model=model_location(spec),
+        revision=spec.revision,
+        served_name=spec.served_name or spec.model,
+        preflight=preflight,
+        **options_for(process, spec),
+    )
+    return [*options.command(), "--", *_engine_flags(spec, pool)]
+
+
+def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
+    stock = spec.engine.server == "vllm-rs"
+    return SidecarOptions(
+        pool=name,
+        engine_server=spec.engine.server,
+        link_tls=LINK_TLS,
+        startup_timeout=seconds(spec.engine.startup_timeout),
+        model=model_location(spec) if stock else None,
+        revision=spec.revision if stock else None,
+        engine_arg=tuple(_vllm_rs_flags(spec, spec.pools[name])) if stock else (),
+        **options_for(SidecarOptions, spec),
+    )
+
+
+def _engine_flags(spec: Spec, pool: Pool) -> list[str]:
+    args = [*spec.engine.args, *pool.args]
+    if spec.engine.server == "mock":
+        return args
+    return [*(_tensor_parallelism(pool.gpus, args) if pool.gpus else cpu.FLAGS), *args]
+
+
+def _tensor_parallelism(gpus: int, args: list[str]) -> list[str]:
+    """Takes the GPUs that pipeline and data parallelism leave."""
+    sizes = {long or short: max(int(size), 1) for long, short, size in _PARALLELISM.findall(" ".join(args))}
+    size = gpus // prod(sizes.values())
+    return [] if "t" in sizes or size < 2 else [f"--tensor-parallel-size={size}"]
+
+
+def _vllm_rs_flags(spec: Spec, pool: Pool) -> list[str]:
+    return [
+        "--host=127.0.0.1",
+        f"--grpc-port={ENGINE_PORT}",
+        f"--port={ENGINE_HTTP_PORT}",
+        f"--served-model-name={spec.served_name or spec.model}",
+        *([f"--revision={spec.revision}"] if spec.revision else []),
+        f"--engine-ready-timeout-secs={ceil(seconds(spec.engine.startup_timeout))}",
+        "--scheduling-policy=priority",
+        *_engine_flags(spec, pool),
+    ]

@@ -1,0 +1,62 @@
+"""Names, labels and metadata."""
+
+import hashlib
+import json
+from typing import Any, Final, Literal
+
+from tokenyard_api.options import PoolName
+from tokenyard_api.resource import API_VERSION, GROUP, KIND, InferenceDeployment
+from tokenyard_api.resource.spec import Frontend, Pool, Spec
+
+Json = dict[str, Any]
+Role = PoolName | Literal["frontend"]
+
+FRONTEND: Final = "frontend"
+PREFLIGHT: Final = "preflight"
+
+# Labels. The first is on everything that the operator makes, and holds the resource's name.
+OWNER = f"{GROUP}/deployment"
+ROLE = f"{GROUP}/role"
+REVISION = f"{GROUP}/revision"
+
+
+def roles(spec: Spec) -> dict[Role, Pool | Frontend]:
+    return dict([*spec.pools.items(), (FRONTEND, spec.frontend)])
+
+
+def name_of(resource: InferenceDeployment, suffix: str) -> str:
+    return f"{resource.metadata.name}-{suffix}"
+
+
+def link_secret_name(resource: InferenceDeployment) -> str:
+    return name_of(resource, "link")
+
+
+def pull_secret_name(resource: InferenceDeployment) -> str:
+    return name_of(resource, "shared-pull")
+
+
+def config_name(resource: InferenceDeployment) -> str:
+    return name_of(resource, "downloads")
+
+
+def selector(resource: InferenceDeployment, role: str) -> dict[str, str]:
+    return {OWNER: resource.metadata.name, ROLE: role}
+
+
+def labels(resource: InferenceDeployment, role: str | None = None) -> dict[str, str]:
+    name = resource.metadata.name
+    common = {OWNER: name, "app.kubernetes.io/instance": name, "app.kubernetes.io/managed-by": "tokenyard"}
+    return common | ({ROLE: role, "app.kubernetes.io/component": role} if role else {})
+
+
+def metadata(resource: InferenceDeployment, name: str, role: str | None = None) -> Json:
+    meta: Json = {"name": name, "namespace": resource.metadata.namespace, "labels": labels(resource, role)}
+    if uid := resource.metadata.uid:
+        owner = {"apiVersion": API_VERSION, "kind": KIND, "name": resource.metadata.name, "uid": uid}
+        meta["ownerReferences"] = [owner | {"controller": True}]
+    return meta
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]

@@ -1,0 +1,115 @@
+"""What every pod has in common, and how the chart's and the user's templates are laid over it."""
+
+from collections.abc import Mapping, Sequence
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.merge import TemplateRefused, merge
+from tokenyard_operator.render.names import (
+    FRONTEND,
+    Json,
+    Role,
+    labels,
+    link_secret_name,
+    pull_secret_name,
+    roles,
+    selector,
+)
+from tokenyard_operator.render.rights import check_rights
+from tokenyard_operator.settings import Settings
+
+LINK_TLS = "/etc/tokenyard/link"
+LINK_MOUNT = {"name": "link", "mountPath": LINK_TLS, "readOnly": True}
+
+_CONFINED = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
+_SPREAD_OVER = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` back into `$`."""
+    return text.replace("$", "$$")
+
+
+def variables(values: Mapping[str, str]) -> list[Json]:
+    return [{"name": name, "value": literal(value)} for name, value in values.items()]
+
+
+def probe(path: str, port: int, period: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def container(name: str, image: str, command: Sequence[str], mounts: Sequence[Json]) -> Json:
+    return {
+        "name": name,
+        "image": image,
+        "command": [literal(word) for word in command],
+        "securityContext": _CONFINED,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}, *mounts],
+    }
+
+
+def pod(resource: InferenceDeployment, role: Role, settings: Settings, main: str, spec: Json) -> Json:
+    security: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if user := settings.run_as_user:
+        security |= {"runAsUser": user, "fsGroup": user, "fsGroupChangePolicy": "OnRootMismatch"}
+    spread = {
+        "maxSkew": 1,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": selector(resource, role)},
+    }
+    common = {
+        "automountServiceAccountToken": False,
+        # A Service named `vllm` would set VLLM_PORT.
+        "enableServiceLinks": False,
+        "securityContext": security,
+        "topologySpreadConstraints": [spread | {"topologyKey": key} for key in _SPREAD_OVER],
+        "volumes": [
+            {"name": "scratch", "emptyDir": {}},
+            {"name": "link", "secret": {"secretName": link_secret_name(resource)}},
+        ],
+    }
+    annotations = {"kubectl.kubernetes.io/default-container": main}
+    return {"metadata": {"annotations": annotations}, "spec": merge(common, spec)}
+
+
+def customize(
+    base: Json, resource: InferenceDeployment, role: Role, settings: Settings, account_secrets: Sequence[str]
+) -> Json:
+    defaults = settings.pod_templates.frontend if role == FRONTEND else settings.pod_templates.workers
+    trusted = _overlay(base, defaults)
+    result = _overlay(trusted, roles(resource.spec)[role].pod_template)
+    result = merge(result, {"metadata": {"labels": labels(resource, role)}, "spec": {}})
+    check_rights(trusted, result, settings.allow)
+
+    names = [*resource.spec.credentials.registries]
+    if settings.pull_secret.shared_with(resource.metadata.namespace):
+        names.append(pull_secret_name(resource))
+    names += [item["name"] for item in result["spec"].get("imagePullSecrets", [])]
+    if names:
+        # Kubernetes adds the ServiceAccount's only to a pod that has none of its own.
+        everyone = sorted({*map(str, names), *account_secrets})
+        result["spec"]["imagePullSecrets"] = [{"name": name} for name in everyone]
+    return result
+
+
+def _overlay(base: Json, template: Json) -> Json:
+    """The sidecar is an init container, but people look for it among the containers: accept both."""
+    if unknown := sorted(template.keys() - {"metadata", "spec"}):
+        raise TemplateRefused(f"podTemplate.{unknown[0]} is unknown: a template has metadata and spec")
+    merged = merge(base, template)
+    native = {item["name"] for item in base["spec"].get("initContainers", [])}
+    containers = merged.get("spec", {}).get("containers", [])
+    moved = {
+        "containers": [{"name": c["name"], "$patch": "delete"} for c in containers if c["name"] in native],
+        "initContainers": [c for c in containers if c["name"] in native],
+    }
+    return merge(merged, {"spec": moved}) if moved["initContainers"] else merged

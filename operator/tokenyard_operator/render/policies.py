@@ -1,0 +1,47 @@
+"""NetworkPolicies and PodDisruptionBudgets."""
+
+from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.names import FRONTEND, Json, Role, metadata, name_of, selector
+from tokenyard_operator.settings import Settings
+
+
+def network_policy(resource: InferenceDeployment, role: Role, settings: Settings) -> Json:
+    ingress: list[Json]
+    if role == FRONTEND:
+        home = {"kubernetes.io/metadata.name": settings.operator_namespace}
+        ingress = [
+            {"ports": [{"port": HTTP_PORT}]},
+            {
+                "ports": [{"port": FRONTEND_STATUS_PORT}],
+                "from": [{"namespaceSelector": {"matchLabels": home}}],
+            },
+        ]
+    else:
+        # The sidecar's status port, which can start a drain, stays closed. The kubelet is always let in.
+        frontends = {"podSelector": {"matchLabels": selector(resource, FRONTEND)}}
+        ingress = [{"ports": [{"port": LINK_PORT}], "from": [frontends]}]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": metadata(resource, name_of(resource, role), role),
+        "spec": {
+            "podSelector": {"matchLabels": selector(resource, role)},
+            "policyTypes": ["Ingress"],
+            "ingress": ingress,
+        },
+    }
+
+
+def disruption_budget(resource: InferenceDeployment, role: Role) -> Json:
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": metadata(resource, name_of(resource, role), role),
+        "spec": {
+            "selector": {"matchLabels": selector(resource, role)},
+            "maxUnavailable": 1,
+            # Or a pod that can never start would block a node's drain.
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    }

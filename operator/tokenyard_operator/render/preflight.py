@@ -1,0 +1,52 @@
+"""The pod that tries a worker's new template without a GPU, before `Replace` stops a working pod."""
+
+from tokenyard_api.options import PoolName
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.engine import engine_command
+from tokenyard_operator.render.merge import merge
+from tokenyard_operator.render.names import PREFLIGHT, REVISION, Json, metadata, name_of, selector
+from tokenyard_operator.render.pods import literal, variables
+from tokenyard_operator.render.worker import ENGINE, SIDECAR
+
+# It must fit beside the worker that it is to replace, and under a quota that demands limits.
+_RESOURCES = {
+    "$patch": "replace",
+    "requests": {"cpu": "10m", "memory": "256Mi"},
+    "limits": {"cpu": "2", "memory": "4Gi"},
+}
+_RUNS_ONCE = dict.fromkeys(
+    ("restartPolicy", "ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle")
+)
+
+
+def preflight_pod(resource: InferenceDeployment, pool: PoolName, revision: str, template: Json) -> Json:
+    engine = {
+        "name": ENGINE,
+        "command": [literal(w) for w in engine_command(resource.spec, resource.spec.pools[pool], True)],
+        "env": variables({"NVIDIA_VISIBLE_DEVICES": "void"}),
+        "resources": _RESOURCES,
+    }
+    # Beside a worker, the image is pulled where it will be needed, and a ReadWriteOnce claim attaches.
+    beside = {
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": selector(resource, pool)},
+    }
+    near = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": beside}]}
+    only_engine = [container for container in template["spec"]["containers"] if container["name"] == ENGINE]
+    changes = {
+        # So that it passes by itself once the image is pushed, or access to the model is granted.
+        "restartPolicy": "OnFailure",
+        "terminationGracePeriodSeconds": 1,
+        "initContainers": [{"name": SIDECAR, "command": ["python3", "-c", "pass"], **_RUNS_ONCE}],
+        "containers": [engine | _RUNS_ONCE],
+        "affinity": {"podAffinity": near, "podAntiAffinity": None},
+        "topologySpreadConstraints": None,
+        "resourceClaims": None,
+    }
+    own = metadata(resource, name_of(resource, f"{PREFLIGHT}-{revision}"), PREFLIGHT)
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": merge(template["metadata"], merge(own, {"labels": {REVISION: revision}})),
+        "spec": merge(template["spec"] | {"containers": only_engine}, changes),
+    }

@@ -1,0 +1,36 @@
+"""The Service that clients call, and the headless ones through which frontends find workers."""
+
+from tokenyard_api.options import HTTP_PORT, LINK_PORT, PoolName
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.names import FRONTEND, Json, metadata, name_of, selector
+
+
+def frontend_service(resource: InferenceDeployment) -> Json:
+    service = resource.spec.frontend.service
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": metadata(resource, resource.metadata.name, FRONTEND)
+        | {"annotations": service.annotations},
+        "spec": {
+            "type": service.type,
+            "ipFamilyPolicy": "PreferDualStack",
+            "selector": selector(resource, FRONTEND),
+            "ports": [{"name": "http", "port": HTTP_PORT, "appProtocol": "http"}],
+        },
+    }
+
+
+def pool_service(resource: InferenceDeployment, pool: PoolName) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": metadata(resource, name_of(resource, pool), pool),
+        "spec": {
+            "clusterIP": "None",
+            # The link tells a frontend of a worker's state sooner than DNS could.
+            "publishNotReadyAddresses": True,
+            "selector": selector(resource, pool),
+            "ports": [{"name": "link", "port": LINK_PORT, "appProtocol": "tcp"}],
+        },
+    }

@@ -1,0 +1,86 @@
+"""A worker's pod: the engine, and the sidecar that is its only door."""
+
+from math import ceil
+
+from tokenyard_api import cpu
+from tokenyard_api.options import LINK_PORT, SIDECAR_STATUS_PORT, PoolName
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.spec import Pool, Spec
+from tokenyard_operator.render.downloads import CACHE, Access, downloading, storage
+from tokenyard_operator.render.engine import engine_command, sidecar_options
+from tokenyard_operator.render.merge import merge
+from tokenyard_operator.render.names import Json
+from tokenyard_operator.render.pods import LINK_MOUNT, container, pod, probe, variables
+from tokenyard_operator.settings import Settings
+
+ENGINE = "engine"
+SIDECAR = "sidecar"
+
+# The root is read-only, and the UID may have no entry in /etc/passwd, where torch looks for a name.
+_ANY_USER = {
+    "HOME": "/tmp",
+    "USER": "tokenyard",
+    "TORCHINDUCTOR_CACHE_DIR": f"{CACHE}/inductor",
+    "TRITON_CACHE_DIR": f"{CACHE}/triton",
+}
+# The sidecar starts a drain only for its own pod, so the kubelet cannot ask over HTTP.
+_DRAIN = f"""\
+from http.client import HTTPConnection
+sidecar = HTTPConnection("127.0.0.1", {SIDECAR_STATUS_PORT})
+sidecar.request("POST", "/drain")
+sidecar.getresponse()
+"""
+
+
+def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings) -> Json:
+    spec, pool = resource.spec, resource.spec.pools[name]
+    files, downloads = storage(resource), downloading(resource, settings)
+    shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
+    parts: Json = {
+        "initContainers": [_sidecar(spec, name, settings, files)],
+        "containers": [_engine(spec, pool, settings, files, downloads)],
+        "volumes": [shared_memory, *files.volumes, *downloads.volumes],
+        "terminationGracePeriodSeconds": ceil(sidecar_options(spec, name).drain_timeout) + 30,
+    }
+    if pool.gpus:
+        parts["tolerations"] = [{"key": pool.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
+    return pod(resource, name, settings, ENGINE, parts)
+
+
+def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> Json:
+    # vllm-rs does not describe its model, so its sidecar reads the files.
+    stock = spec.engine.server == "vllm-rs"
+    mounts = [LINK_MOUNT, *(mount | {"readOnly": True} for mount in files.mounts if stock)]
+    sidecar = container(SIDECAR, settings.images.light, sidecar_options(spec, name).command(), mounts) | {
+        "restartPolicy": "Always",
+        "ports": [
+            {"name": "link", "containerPort": LINK_PORT},
+            {"name": "status", "containerPort": SIDECAR_STATUS_PORT},
+        ],
+        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},
+        "startupProbe": probe("/live", SIDECAR_STATUS_PORT, period=1, failures=300),
+        "livenessProbe": probe("/live", SIDECAR_STATUS_PORT, period=10, failures=3),
+    }
+    return sidecar | {"env": files.env} if stock else sidecar
+
+
+def _engine(spec: Spec, pool: Pool, settings: Settings, files: Access, downloads: Access) -> Json:
+    mock = spec.engine.server == "mock"
+    image = spec.engine.image or (settings.images.light if mock else settings.images.worker)
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *files.mounts, *downloads.mounts]
+    # The vLLM image asks NVIDIA's runtime for every GPU of the node, unless told otherwise.
+    on_cpu = {} if pool.gpus else cpu.ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"}
+    engine = container(ENGINE, image, engine_command(spec, pool), mounts) | {
+        "env": [*variables(_ANY_USER | on_cpu), *files.env, *downloads.env],
+        "resources": pool.resources.model_dump(exclude_defaults=True),
+        "readinessProbe": probe("/engine/ready", SIDECAR_STATUS_PORT, period=2, failures=2),
+        # It passes while the model loads, and is patient enough to outlast a restart of the sidecar.
+        "livenessProbe": probe("/engine/live", SIDECAR_STATUS_PORT, period=5, failures=9),
+        "lifecycle": {"preStop": {"exec": {"command": ["python3", "-c", _DRAIN]}}},
+    }
+    chosen: Json = {"env": [variable.model_dump(exclude_none=True) for variable in pool.env]}
+    if pool.gpus:
+        chosen["resources"] = {"limits": {pool.gpu_resource: pool.gpus}}
+    if store := spec.credentials.object_store:
+        chosen["envFrom"] = [{"secretRef": {"name": store.secret}}]
+    return merge(engine, chosen)

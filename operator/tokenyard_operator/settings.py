@@ -1,0 +1,79 @@
+"""The operator's settings: the part of the chart's values that it reads, under the same names."""
+
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from typing import Annotated
+
+from pydantic import Field
+
+from tokenyard_api.resource.schema import Fragment, Model, ObjectName, Word
+
+# Credentials in a URL would show in every pod spec.
+Url = Annotated[str, Field(pattern=r"^(https?://[^@\s]+)?$")]
+
+
+class Images(Model):
+    light: Word = f"tokenyard/operator:{version('tokenyard')}"
+    """The operator, frontend, sidecar and mock, built from Dockerfile.operator."""
+    worker: Word = f"tokenyard/worker:{version('tokenyard')}"
+    """The default engine image, built from Dockerfile.worker."""
+
+
+class PullSecret(Model):
+    name: str = ""
+    """A pull Secret in the operator's namespace. The operator's own pod uses it too."""
+    namespaces: list[str] = []
+    """Names or patterns, such as `team-*`, of the namespaces that may get a copy."""
+
+    def shared_with(self, namespace: str) -> bool:
+        return bool(self.name) and any(fnmatchcase(namespace, pattern) for pattern in self.namespaces)
+
+
+class PodTemplates(Model):
+    workers: Fragment = {}
+    """Merged into every worker pod, before the resource's own template."""
+    frontend: Fragment = {}
+    """Merged into every frontend pod, before the resource's own template."""
+
+
+class Proxy(Model):
+    url: Url = ""
+    """The HTTP proxy through which engines download."""
+    no_proxy: list[str] = []
+    """Hosts that engines reach directly, besides the cluster's own."""
+
+
+class Allow(Model):
+    """What a resource's `podTemplate` may ask for, beyond the `restricted` Pod Security profile."""
+
+    host_paths: bool = False
+    """Volumes that reach the node or its network, such as `hostPath` and `nfs`."""
+    host_namespaces: bool = False
+    """`hostNetwork`, `hostPID`, `hostIPC` and host ports."""
+    privileged: bool = False
+    """Privileged containers, added capabilities, root, and loosened security profiles."""
+    service_accounts: list[ObjectName] = []
+    """ServiceAccounts that pods may run as, with their tokens."""
+
+
+class Settings(Model):
+    images: Images = Images()
+    """No images are published: build them with `make images`."""
+    pull_secret: PullSecret = PullSecret()
+    """One pull Secret for every deployment."""
+    pod_templates: PodTemplates = PodTemplates()
+    """Defaults for pods. `allow` does not apply to these."""
+    run_as_user: Annotated[int, Field(ge=0)] = 65532
+    """The UID and file group of every pod. 0 leaves them to a cluster that assigns them, like OpenShift."""
+    hub_mirror: Url = ""
+    """A server that stands in for huggingface.co."""
+    proxy: Proxy = Proxy()
+    """For downloads."""
+    ca_bundle: str = ""
+    """PEM certificates that engines trust for downloads, in place of the image's own."""
+    allow: Allow = Allow()
+    """Rights that users may give to pods."""
+    namespaces: list[ObjectName] = []
+    """The namespaces to serve, each with a Role. Empty means all, with a ClusterRole."""
+    operator_namespace: ObjectName = "tokenyard"
+    """Where the operator runs. The chart sets it."""
