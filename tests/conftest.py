@@ -2,7 +2,12 @@
 
 from hypothesis import settings
 
-pytest_plugins = ["tests.support.engines", "tests.support.tls", "tests.support.cluster"]
+pytest_plugins = [
+    "tests.support.engines",
+    "tests.support.tls",
+    "tests.support.vllm_rs",
+    "tests.support.cluster",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

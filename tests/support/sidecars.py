@@ -1,9 +1,12 @@
 """The sidecar as a process."""
 
+import grpc
 import httpx
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import Process, eventually, free_port
+from tokenyard_api.connections import CLIENT_OPTIONS
 from tokenyard_api.options import SidecarOptions
 from tokenyard_api.reports import WorkerReport
 
@@ -25,6 +28,14 @@ class Sidecar(Process):
     def report(self):
         self.check_running()
         return msgspec.json.decode(self.request("GET", "/status").content, type=WorkerReport)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.request("GET", "/metrics").text)
+        (value,) = (sample.value for family in families for sample in family.samples if sample.name == name)
+        return value
+
+    def channel(self):
+        return grpc.insecure_channel(self.address, CLIENT_OPTIONS)
 
     def wait_for(self, phase="Ready", timeout=60):
         def reached():

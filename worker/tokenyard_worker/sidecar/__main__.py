@@ -8,6 +8,7 @@ from tokenyard_api.options import SidecarOptions
 from tokenyard_worker.sidecar.link import serve_link
 from tokenyard_worker.sidecar.relay import RelayedEngine
 from tokenyard_worker.sidecar.status import serve_status
+from tokenyard_worker.sidecar.vllm_rs.engine import StockEngine
 from tokenyard_worker.sidecar.worker import Worker
 
 # Seconds in which the statuses of the calls that were handed over can still reach their frontends.
@@ -15,7 +16,7 @@ _LAST_WORDS = 0.2
 
 
 async def serve(options: SidecarOptions) -> None:
-    engine = RelayedEngine(options.engine)
+    engine = StockEngine(options) if options.engine_server == "vllm-rs" else RelayedEngine(options.engine)
     worker = Worker(options, engine)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

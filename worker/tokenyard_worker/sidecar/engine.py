@@ -18,6 +18,8 @@ class Observation(NamedTuple):
     activity: Activity
     # Empty until the engine is ready.
     server: ServerInfo
+    # Why the model cannot be described, although the engine runs.
+    unreadable_model: str = ""
 
 
 class Connection(Protocol):

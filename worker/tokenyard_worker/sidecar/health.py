@@ -19,7 +19,7 @@ from tokenyard_worker.sidecar.engine import Observation
 
 # Seconds without a sign after which the container is taken to have been down. Above any probe period.
 _DOWN_AFTER = 60.0
-# A restart does not change the engine's version.
+# A restart changes neither the engine's version nor what the sidecar can read.
 _CURED_BY_RESTART = (Reason.STARTUP_TIMED_OUT, Reason.ENGINE_STALLED)
 
 
@@ -101,6 +101,8 @@ class Health:
         self.seen, self._started, self._stopping = None, None, False
 
     def _failure(self) -> tuple[Reason, str] | None:
+        if self.seen and self.seen.unreadable_model:
+            return Reason.MODEL_NOT_FOUND, self.seen.unreadable_model
         if self.seen and self.ready:
             return self._failure_in_service(self.seen)
         if self._started is not None and self._last_sign - self._started > self._startup_timeout:

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from tokenyard_api.reports import Capabilities, WorkerReport
+from tokenyard_api import states
 from tokenyard_api.stubs.link_pb2 import WorkerState
 from tokenyard_worker.sidecar import metrics
 from tokenyard_worker.sidecar.engine import CALL_ERRORS
@@ -32,14 +32,6 @@ async def serve_status(worker: Worker) -> web.AppRunner:
     return runner
 
 
-def _report(state: WorkerState) -> WorkerReport:
-    fields = {field.name: value for field, value in state.ListFields()} | {"phase": phase_name(state.phase)}
-    if state.HasField("capabilities"):
-        abilities = {field.name: value for field, value in state.capabilities.ListFields()}
-        fields["capabilities"] = Capabilities(**abilities | {"tasks": list(state.capabilities.tasks)})
-    return WorkerReport(**{name: fields[name] for name in WorkerReport.__struct_fields__ if name in fields})
-
-
 def _probe_reply(passes: bool, phase: WorkerState.Phase, detail: str) -> web.Response:
     return web.Response(status=200 if passes else 503, text=f"{phase_name(phase)}. {detail}".rstrip())
 
@@ -52,7 +44,7 @@ class _Routes:
         return web.Response()
 
     async def status(self, _: web.Request) -> web.Response:
-        body = msgspec.json.encode(_report(self._worker.state))
+        body = msgspec.json.encode(states.report(self._worker.state))
         return web.Response(body=body, content_type="application/json")
 
     async def metrics(self, _: web.Request) -> web.Response:

@@ -146,7 +146,7 @@ class Worker:
             verdict = Verdict(WorkerState.DRAINING)
         state = WorkerState(name=self._name, pool=self.options.pool, **verdict._asdict())
         if seen and seen.activity.ready:
-            activity, server = seen
+            activity, server = seen.activity, seen.server
             state.instance, state.fingerprint = activity.instance, activity.fingerprint
             state.commit, state.engine_version = activity.commit, server.engine_version
             state.running, state.waiting = activity.running, activity.waiting
