@@ -94,13 +94,15 @@ class FrontendOptions(Options):
     multimodal: bool = option("accept images", False)
     queue: int = option("requests that may wait for a worker", 1024)
     wait_for_worker: float = option("seconds that a request may wait while no worker is ready", 30.0)
-    scales_to_zero: bool = option("be ready without a worker", False)
+    scales_to_zero: bool = option("hold requests while no worker exists, and report health", False)
     body_size: int = option("the largest request body, in bytes", 60 * 2**20)
     body_timeout: float = option("seconds in which a request's body must arrive", 120.0)
     nesting: int = option("the deepest nesting of a request's JSON", 128)
     choices: int = option("the most choices in one request: n times the prompts", 1024)
-    list_length: int = option("the most messages, tools, stop strings or biases in one request", 16384)
+    list_length: int = option("the most messages, tools, documents or biases in one request", 16384)
     keep_alive: float = option("seconds for which an idle connection stays open", 650.0)
+    worker_silence: float = option("seconds without a sign of life after which a worker is lost", 5.0)
+    drain_delay: float = option("seconds for which new connections are accepted after SIGTERM", 5.0)
     drain_timeout: float = option("seconds for which open requests may go on after SIGTERM", 290.0)
 
 

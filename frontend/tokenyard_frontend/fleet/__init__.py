@@ -1,0 +1,1 @@
+"""The workers: finding them, choosing one, and moving a request when one is lost."""

@@ -1,0 +1,110 @@
+"""Places jobs on workers, queues them by priority while no worker has room, and moves them on failure."""
+
+import asyncio
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from operator import attrgetter
+from time import monotonic
+
+from grpc import StatusCode
+
+from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_frontend import metrics
+from tokenyard_frontend.fleet import routing
+from tokenyard_frontend.fleet.job import Job, ModelReplaced
+from tokenyard_frontend.fleet.worker import Worker
+
+# A request may be what kills the engines. These statuses say that one failed while it held the request.
+_CRASHES = (StatusCode.ABORTED, StatusCode.INTERNAL)
+_MOST_CRASHES = 2
+_MOST_FAILURES_IN_A_ROW = 6
+_PAUSE = 0.1
+_order = attrgetter("order")
+
+
+class Dispatcher:
+    def __init__(self, patience: float, unavailable: Callable[[], ApiError]) -> None:
+        """A job waits `patience` seconds while no worker of its model is ready, then gets `unavailable`."""
+        self._patience, self._unavailable = patience, unavailable
+        self.ready: list[Worker] = []
+        self.queue: list[Job] = []
+        self.running: set[Job] = set()
+
+    def submit(self, job: Job) -> None:
+        if not job.done:
+            insort(self.queue, job, key=_order)
+            self._place()
+
+    def finish(self, job: Job) -> None:
+        """Ends a job wherever it is. Calling it again does nothing."""
+        if job.done:
+            return
+        job.done = True
+        if job.worker:
+            self._vacate(job, job.worker)
+            self._place()
+        elif self.queue[(at := bisect_left(self.queue, job.order, key=_order)) : at + 1] == [job]:
+            del self.queue[at]
+
+    def fail(self, job: Job, error: ApiError) -> None:
+        if not job.done:
+            self.finish(job)
+            job.fail(error)
+
+    def retry(self, job: Job, error: WorkerError) -> None:
+        if (worker := job.worker) is None:
+            return
+        self._vacate(job, worker)
+        job.failed_on = worker
+        job.failures += 1
+        job.crashes += error.code in _CRASHES
+        if not error.retry or job.failures >= _MOST_FAILURES_IN_A_ROW:
+            self.fail(job, error.for_client())
+        elif job.crashes >= _MOST_CRASHES:
+            self.fail(job, ApiError(500, f"Two engines failed while they ran this request: {error.message}"))
+        elif not job.can_move:
+            self.fail(job, ApiError(503, f"The worker was lost, and this reply cannot move: {error.message}"))
+        else:
+            metrics.FAILOVERS.labels(error.code.name).inc()
+            # A worker that refuses it again and again needs a moment to say that it is not ready.
+            asyncio.get_running_loop().call_later(_PAUSE * (job.failures - 1), self.submit, job)
+        self._place()
+
+    def workers_changed(self, ready: list[Worker]) -> None:
+        self.ready = ready
+        self._place()
+        self.expire()
+
+    def expire(self) -> None:
+        """Ends the jobs that have been without a worker of their model for too long. Call it often."""
+        now, served = monotonic(), {worker.state.fingerprint for worker in self.ready}
+        for job in self.queue.copy():
+            if job.fingerprint in served:
+                job.stranded_since = None
+            elif served and not job.replied:
+                self.fail(job, ModelReplaced())
+            elif job.stranded_since is None:
+                job.stranded_since = now
+            elif now - job.stranded_since > self._patience:
+                self.fail(job, self._unavailable())
+
+    def _place(self) -> None:
+        at = 0
+        while at < len(self.queue):
+            job = self.queue[at]
+            if worker := routing.choose(self.ready, job):
+                del self.queue[at]
+                job.worker, job.stranded_since = worker, None
+                worker.jobs.add(job)
+                self.running.add(job)
+                job.start(worker)
+            elif any(worker.has_room for worker in self.ready):
+                at += 1  # there is room, but for another model
+            else:
+                return
+
+    def _vacate(self, job: Job, worker: Worker) -> None:
+        job.stop()
+        job.worker = None
+        worker.jobs.discard(job)
+        self.running.discard(job)

@@ -1,0 +1,139 @@
+"""All the workers of a deployment, and the admission of requests to them."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+
+from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.stubs.link_pb2 import WorkerState
+from tokenyard_frontend.fleet import discovery
+from tokenyard_frontend.fleet.dispatcher import Dispatcher
+from tokenyard_frontend.fleet.job import Job
+from tokenyard_frontend.fleet.worker import Worker
+from tokenyard_frontend.model.library import Library
+from tokenyard_frontend.model.model import Model
+
+_TICK = 1.0
+
+
+class Fleet:
+    def __init__(self, options: FrontendOptions, library: Library) -> None:
+        self._options, self._library = options, library
+        self.dispatcher = Dispatcher(options.wait_for_worker, self.unavailable)
+        self.workers: dict[str, Worker] = {}
+        # The model of the last worker that was ready. It stays listed while there is none.
+        self.last_model: Model | None = None
+        # Whether each worker of the first DNS answer has been tried.
+        self.settled = False
+        self._resolved: dict[str, set[str]] = {}
+        self._last_ready = -float("inf")
+        self._changed = asyncio.Event()
+        self._held = 0
+
+    @property
+    def queued(self) -> int:
+        return len(self.dispatcher.queue) + self._held
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._expire())
+            while True:
+                for address in await self._resolve():
+                    self.workers[address] = Worker(address, self._options, self._library, self)
+                    tasks.create_task(self._follow(self.workers[address]))
+                self.worker_changed()
+                await asyncio.sleep(_TICK)
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            self.dispatcher.expire()
+
+    async def _resolve(self) -> set[str]:
+        """The addresses that are new."""
+        for target in self._options.workers:
+            found = await discovery.resolve(target)
+            self._resolved[target] = self._resolved.get(target, set()) if found is None else found
+        listed = set[str]().union(*self._resolved.values())
+        for address, worker in self.workers.items():
+            worker.listed = address in listed
+        return listed - self.workers.keys()
+
+    async def _follow(self, worker: Worker) -> None:
+        await worker.run()
+        del self.workers[worker.address]
+
+    def worker_changed(self) -> None:
+        ready = [worker for worker in self.workers.values() if worker.ready]
+        if ready or self.dispatcher.ready:
+            self._last_ready = monotonic()
+        self.last_model = ready[-1].model if ready else self.last_model
+        self.settled = self.settled or all(worker.settled for worker in self.workers.values())
+        self.dispatcher.workers_changed(ready)
+        self._changed.set()
+        self._changed.clear()
+
+    def job_lost(self, job: Job, error: WorkerError) -> None:
+        self.dispatcher.retry(job, error)
+
+    def check_room(self) -> None:
+        if self.queued >= self._options.queue and not any(w.has_room for w in self.dispatcher.ready):
+            raise ApiError(429, f"The workers are busy, and {self.queued} requests wait already.")
+
+    async def worker_for(self, name: str | None) -> Worker:
+        """A ready worker that serves this name. The request is then prepared for that worker's model.
+
+        Requests are held through a short outage, and while a deployment wakes from zero. Otherwise there
+        is no sense in waiting, and they get the reason at once.
+        """
+        if worker := self._serving(name):
+            return worker
+        since = monotonic() if self._options.scales_to_zero else self._last_ready
+        self._held += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(0.0, since + self._options.wait_for_worker - monotonic())):
+                    while not (worker := self._serving(name)):
+                        await self._changed.wait()
+                    return worker
+        finally:
+            self._held -= 1
+        raise self.unavailable()
+
+    def _serving(self, name: str | None) -> Worker | None:
+        able = [w for w in self.dispatcher.ready if w.model and (not name or name in w.model.names)]
+        if able:
+            return min(able, key=lambda worker: worker.load)
+        if name and name not in (names := self.names()):
+            problem = f"The model `{name[:256]}` does not exist. This endpoint serves: {', '.join(names)}."
+            raise ApiError(404, problem, "model")
+        return None
+
+    def names(self) -> dict[str, Model | None]:
+        """What `/v1/models` lists. While a rollout renames the model, it has both names."""
+        models = [worker.model for worker in self.dispatcher.ready] or [self.last_model]
+        known = {name: model for model in models if model for name in model.names}
+        return {self._options.served_name: None} | known
+
+    def unavailable(self) -> ApiError:
+        causes = sorted({_why_not_ready(worker) for worker in self.workers.values() if not worker.ready})
+        if self.dispatcher.ready:
+            causes.insert(0, "The ready workers serve another model.")
+        return ApiError(503, "No worker is ready. " + (" ".join(causes[:3]) or "No worker pod is running."))
+
+    def close(self, error: ApiError) -> None:
+        for job in [*self.dispatcher.queue, *self.dispatcher.running]:
+            self.dispatcher.fail(job, error)
+
+
+def _why_not_ready(worker: Worker) -> str:
+    state = worker.state
+    if not state.name:
+        return f"The worker at {worker.address} cannot be reached."
+    match state.phase:
+        case WorkerState.FAILED:
+            return f"{state.name} failed ({state.reason}): {state.detail.rstrip('.')}."
+        case WorkerState.DRAINING:
+            return f"{state.name} is shutting down."
+    return f"{state.name} is starting: {(state.detail or worker.problem or 'connecting').rstrip('.')}."

@@ -1,0 +1,147 @@
+"""One worker, as a frontend sees it: its state, and the link to it while it is ready."""
+
+import asyncio
+import logging
+from typing import Protocol
+
+from grpc import StatusCode
+
+from tokenyard_api.connections import ATTEMPT_TIMEOUT, ChannelPool
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.stubs.link_pb2 import DescribeRequest, ModelCard, WatchRequest, WorkerState
+from tokenyard_api.stubs.link_pb2_grpc import LinkStub, WorkerStub
+from tokenyard_frontend.fleet.calls import worker_errors
+from tokenyard_frontend.fleet.job import Job
+from tokenyard_frontend.fleet.link import Link
+from tokenyard_frontend.model.library import Library
+from tokenyard_frontend.model.model import Model
+
+log = logging.getLogger(__name__)
+
+_RECONNECT_PAUSE = 0.25
+
+
+class Observer(Protocol):
+    def worker_changed(self) -> None: ...
+    def job_lost(self, job: Job, error: WorkerError) -> None: ...
+
+
+class Worker:
+    _channels: ChannelPool
+
+    def __init__(self, address: str, options: FrontendOptions, library: Library, observer: Observer) -> None:
+        self.address = address
+        self._options, self._library, self._observer = options, library, observer
+        self.state = WorkerState()
+        self.model: Model | None = None
+        self.link: Link | None = None
+        self.jobs: set[Job] = set()
+        # Whether DNS still names it, and why it cannot be reached or used.
+        self.listed = True
+        self.problem = ""
+        self._others = 0
+        self._attachment: asyncio.Task[None] | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self.link is not None and self.state.phase == WorkerState.READY
+
+    @property
+    def settled(self) -> bool:
+        """Whether it is known yet if this worker can be used."""
+        return (
+            self.ready
+            or bool(self.problem)
+            or bool(self.state.name and self.state.phase != WorkerState.READY)
+        )
+
+    @property
+    def load(self) -> int:
+        return len(self.jobs) + self._others
+
+    @property
+    def has_room(self) -> bool:
+        """A few more than the engine runs at once, so that it never waits for the next."""
+        most = self.state.max_running
+        return not most or len(self.jobs) < most + most // 4 + 1
+
+    def bulk(self) -> LinkStub:
+        return LinkStub(self._channels.bulk())
+
+    async def run(self) -> None:
+        """Returns once the worker is neither reachable nor listed: DNS alone never drops a live link."""
+        while self.listed:
+            try:
+                with worker_errors():
+                    await self._watch()
+            except WorkerError as error:
+                self._detach(WorkerError(StatusCode.UNAVAILABLE, error.message), WorkerState())
+            await asyncio.sleep(_RECONNECT_PAUSE)
+
+    async def _watch(self) -> None:
+        try:
+            self._channels = ChannelPool(self.address, self._options.link_tls)
+        except OSError as error:
+            raise WorkerError(
+                StatusCode.UNAVAILABLE, f"The link's certificate is unreadable: {error}"
+            ) from None
+        try:
+            call = WorkerStub(self._channels.urgent).Watch(WatchRequest())
+            while True:
+                async with asyncio.timeout(self._options.worker_silence):
+                    state = await call.read()
+                if not isinstance(state, WorkerState):
+                    raise WorkerError(StatusCode.UNAVAILABLE, "The worker shut down.")
+                self._take_state(state)
+        except TimeoutError:
+            raise WorkerError(StatusCode.UNAVAILABLE, "The worker stopped answering.") from None
+        finally:
+            await self._channels.close()
+
+    def _take_state(self, state: WorkerState) -> None:
+        before, serving = self.state, state.phase in (WorkerState.READY, WorkerState.DRAINING)
+        if self._attachment and not (serving and state.instance == before.instance):
+            self._detach(WorkerError(StatusCode.ABORTED, state.detail or "The engine stopped."), state)
+        self.state = state
+        self._others = max(0, state.running + state.waiting - len(self.jobs))
+        if state.phase != WorkerState.READY:
+            self.problem = ""
+        elif not self._attachment:
+            self._attachment = asyncio.create_task(self._attach())
+        if (state.name, state.phase) != (before.name, before.phase):
+            self._observer.worker_changed()
+
+    async def _attach(self) -> None:
+        """If this ends, the next state that says READY tries again."""
+        try:
+            with worker_errors():
+                self.model = await self._library.get(self.state.fingerprint, self._describe)
+                call = LinkStub(self._channels.urgent).Connect()
+                await call.initial_metadata()
+                if call.done():
+                    raise WorkerError(await call.code(), await call.details())
+                self.link, self.problem = Link(call), ""
+                log.info("Worker is ready", extra={"worker": self.state.name, "address": self.address})
+                self._observer.worker_changed()
+                await self.link.run()
+            raise WorkerError(StatusCode.OK, "The worker closed the link.")
+        except WorkerError as error:
+            code = error.code if error.code == StatusCode.ABORTED else StatusCode.UNAVAILABLE
+            self._detach(WorkerError(code, error.message), self.state)
+
+    async def _describe(self) -> ModelCard:
+        card: ModelCard = await self.bulk().Describe(DescribeRequest(), timeout=3 * ATTEMPT_TIMEOUT)
+        return card
+
+    def _detach(self, error: WorkerError, state: WorkerState) -> None:
+        if self.link:
+            extra = {"worker": self.state.name, "cause": error.message, "requests": len(self.jobs)}
+            log.warning("Lost a worker", extra=extra)
+        if self._attachment:
+            self._attachment.cancel()
+        self.link = self._attachment = None
+        self.state, self.problem = state, error.message
+        self._observer.worker_changed()
+        for job in list(self.jobs):
+            self._observer.job_lost(job, error)

@@ -1,0 +1,102 @@
+"""The API port: who may come in, and which handler answers."""
+
+import logging
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+
+from aiohttp import web
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.stubs import VLLM_VERSION
+from tokenyard_frontend.fleet.fleet import Fleet
+from tokenyard_frontend.http import inference, openapi
+from tokenyard_frontend.http.call import Call
+from tokenyard_frontend.http.keys import Keys
+
+log = logging.getLogger(__name__)
+
+_HEALTH = ("/health", "/ping")
+
+
+class Api:
+    def __init__(self, options: FrontendOptions, fleet: Fleet, keys: Keys | None) -> None:
+        self._options, self._fleet, self._keys = options, fleet, keys
+        self._inference = inference.Inference(options, fleet)
+        self._documents: dict[str, Callable[[], object]] = {
+            "/v1/models": self._models,
+            "/version": lambda: {"version": VLLM_VERSION, "tokenyard": version("tokenyard")},
+            "/openapi.json": lambda: openapi.document(options),
+        }
+        # While set, each reply closes its connection, so that clients move to another frontend.
+        self.draining = False
+        self.open_requests = 0
+        self.last_request = time.monotonic()
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        call = Call(http)
+        if http.path in _HEALTH:
+            serving = self._fleet.dispatcher.ready or self._options.scales_to_zero
+            return call.reply(b"") if serving else call.reply_error(self._fleet.unavailable())
+        if http.method == "OPTIONS" and "Access-Control-Request-Method" in http.headers:
+            return _preflight(call)
+        try:
+            response = await self._route(call)
+        except ApiError as error:
+            response = call.reply_error(error)
+        except ConnectionError:
+            response = web.Response(status=call.status)
+        except Exception:
+            log.exception("A request failed", extra={"request_id": call.id})
+            response = call.reply_error(ApiError(500, f"The frontend failed. Its log has request {call.id}."))
+        finally:
+            call.record()
+        if self.draining:
+            response.force_close()
+        return response
+
+    async def _route(self, call: Call) -> web.StreamResponse:
+        path = call.http.path
+        method = "GET" if path in self._documents else "POST" if path in inference.PATHS else None
+        if method:
+            call.route = path
+        if self._keys:
+            call.caller = self._keys.caller(call.http.headers)
+        if method is None:
+            raise ApiError(404, f"There is no route {path[:200]!r}.")
+        if call.http.method != method:
+            response = call.reply_error(ApiError(405, f"{path} takes {method}."))
+            response.headers["Allow"] = method
+            return response
+        if method == "GET":
+            return call.reply_json(self._documents[path]())
+        self.open_requests += 1
+        try:
+            return await self._inference.serve(call)
+        finally:
+            self.open_requests -= 1
+            self.last_request = time.monotonic()
+
+    def _models(self) -> object:
+        entries = [
+            {
+                "id": name,
+                "object": "model",
+                "created": model.created if model else 0,
+                "owned_by": "vllm",
+                "root": model.source if model else None,
+                "parent": None,
+                "max_model_len": model.max_length if model else None,
+            }
+            for name, model in self._fleet.names().items()
+        ]
+        return {"object": "list", "data": entries}
+
+
+def _preflight(call: Call) -> web.Response:
+    """Like `vllm serve`, lets pages of any origin call the API. They still need a key."""
+    response = call.reply(b"")
+    response.headers["Access-Control-Allow-Methods"] = "GET, POST"
+    response.headers["Access-Control-Allow-Headers"] = call.header("Access-Control-Request-Headers")
+    return response

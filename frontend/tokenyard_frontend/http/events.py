@@ -1,0 +1,61 @@
+"""A stream of server-sent events that can be written to without awaiting."""
+
+from time import monotonic
+
+import msgspec
+from aiohttp import HttpVersion11, web
+
+from tokenyard_frontend import metrics
+from tokenyard_frontend.http.call import Call
+
+DONE = b"data: [DONE]\n\n"
+# A client that is this far behind is not reading, and is cut off. It delays nobody else meanwhile.
+MOST_UNREAD_BYTES = 32 * 2**20
+_CHECK_EVERY_BYTES = 2**16
+
+
+def event(value: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+class EventStream:
+    """Holds events until `open`, so that an error before the first token can still be an HTTP error.
+
+    After that, `send` writes to the socket itself. Going through a task for each stream would cost a
+    quarter more CPU for each token.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._held: list[bytes] | None = []
+        self._unchecked = 0
+        self._chunked = call.http.version >= HttpVersion11
+        self._transport = call.http.transport
+
+    def send(self, events: bytes) -> None:
+        if self._held is not None:
+            self._held.append(events)
+            return
+        transport = self._transport
+        if transport is None or transport.is_closing():
+            return
+        size = len(events)
+        transport.write(b"%x\r\n%b\r\n" % (size, events) if self._chunked else events)
+        self._unchecked += size
+        if self._unchecked > _CHECK_EVERY_BYTES:
+            self._unchecked = 0
+            if transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
+                transport.abort()
+
+    async def open(self) -> web.StreamResponse:
+        headers = self._call.headers("text/event-stream; charset=utf-8")
+        # The second header tells nginx not to hold the events back.
+        response = web.StreamResponse(
+            headers=headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        )
+        await response.prepare(self._call.http)
+        metrics.FIRST_TOKEN.observe(monotonic() - self._call.began)
+        held, self._held = self._held, None
+        if held:
+            self.send(b"".join(held))
+        return response

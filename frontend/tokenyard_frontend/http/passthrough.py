@@ -1,0 +1,113 @@
+"""Requests that vLLM's own handlers answer, behind the frontend's keys, limits, queue and routing."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+
+import msgspec
+from aiohttp import web
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
+from tokenyard_frontend.fleet.dispatcher import Dispatcher
+from tokenyard_frontend.fleet.exchange import Exchange
+from tokenyard_frontend.http.call import Call, Usage
+from tokenyard_frontend.http.events import DONE, EventStream, event
+
+_HEADERS = (
+    "anthropic-beta",
+    "anthropic-version",
+    "traceparent",
+    "tracestate",
+    "x-session-id",
+    "x-vllm-priority",
+)
+# These name their events, and end without [DONE].
+_NAMED_EVENTS = ("/v1/messages", "/v1/responses")
+
+
+class _Counts(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class _Error(msgspec.Struct):
+    code: int
+
+
+class _Payload(msgspec.Struct):
+    """The parts of any reply or event that the frontend reads."""
+
+    usage: _Counts | None = None
+    error: _Error | None = None
+    message: "_Payload | None" = None
+    response: "_Payload | None" = None
+
+
+async def pass_through(call: Call, dispatcher: Dispatcher, fingerprint: str) -> web.StreamResponse:
+    headers = {name: value for name in _HEADERS if (value := call.header(name))}
+    headers["content-type"] = "application/json"
+    if call.named or "request_id" not in call.body:
+        headers["x-request-id"] = call.id
+    request = HttpRequest(method="POST", path=call.route, headers=headers, body=call.raw)
+    exchange = Exchange(dispatcher, fingerprint, call.priority, request)
+    async with aclosing(exchange.replies()) as replies:
+        head, parts = HttpReply(), list[bytes]()
+        async for reply in replies:
+            if reply.status:
+                head, parts = reply, []
+            parts.append(reply.body)
+            if reply.body and head.content_type.startswith("text/event-stream"):
+                exchange.commit()
+                return await _relay_events(call, reply.body, replies)
+    content = b"".join(parts)
+    _count(content, call.usage)
+    return call.reply(content, head.status, head.content_type or "application/json")
+
+
+async def _relay_events(call: Call, first: bytes, rest: AsyncIterator[HttpReply]) -> web.StreamResponse:
+    # vLLM sends its stream's head before the engine has seen the request.
+    if first.startswith(b'data: {"error"') and (error := _read(data := _data(first)[0]).error):
+        return call.reply(data, error.code)
+    stream = EventStream(call)
+    response = await stream.open()
+    call.status = _relay(call, stream, first)
+    try:
+        async for reply in rest:
+            call.status = max(call.status, _relay(call, stream, reply.body))
+    except ApiError as error:
+        call.status = error.status
+        named = call.route in _NAMED_EVENTS
+        stream.send(
+            b"event: error\n" + event({"type": "error"} | error.body())
+            if named
+            else event(error.body()) + DONE
+        )
+    return response
+
+
+def _relay(call: Call, stream: EventStream, events: bytes) -> int:
+    if events:
+        stream.send(events)
+    if b'"usage":{' in events or b'"usage": {' in events:
+        for data in _data(events):
+            _count(data, call.usage)
+    return 500 if events.startswith((b'data: {"error"', b"event: error")) else 200
+
+
+def _data(events: bytes) -> list[bytes]:
+    return [line[6:] for line in events.split(b"\n") if line.startswith(b"data: ")]
+
+
+def _read(data: bytes) -> _Payload:
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(data, type=_Payload)
+    return _Payload()
+
+
+def _count(data: bytes, usage: Usage) -> None:
+    payload = _read(data)
+    if counts := (payload.message or payload.response or payload).usage:
+        usage.prompt = counts.prompt_tokens or counts.input_tokens or usage.prompt
+        usage.output = counts.completion_tokens or counts.output_tokens or usage.output

@@ -1,0 +1,56 @@
+"""The frontend's Prometheus metrics. Every label has a bounded set of values."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+_SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class BulkHistogram(Collector):
+    """Takes many equal observations in one call, so that it costs per engine step and not per token."""
+
+    def __init__(self, name: str, documentation: str) -> None:
+        self._name, self._documentation = name, documentation
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self._sum = 0.0
+        REGISTRY.register(self)
+
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += times
+        self._sum += seconds * times
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._documentation, buckets=buckets, sum_value=self._sum)
+
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+REQUESTS = Counter(
+    "tokenyard_requests",
+    "Finished requests. A stream that broke has its error's status, and a hang-up has 499.",
+    ["route", "status", "caller"],
+)
+PROMPT_TOKENS = Counter("tokenyard_prompt_tokens", "Tokens in prompts.", ["caller"])
+CACHED_TOKENS = Counter("tokenyard_cached_tokens", "Tokens in prompts that an engine had cached.", ["caller"])
+OUTPUT_TOKENS = Counter("tokenyard_output_tokens", "Generated tokens.", ["caller"])
+FIRST_TOKEN = Histogram(
+    "tokenyard_time_to_first_token_seconds", "From a streamed request to its first token.", buckets=_SECONDS
+)
+TOKEN_GAP = BulkHistogram("tokenyard_token_gap_seconds", "Between two tokens of one stream.")
+DURATION = Histogram(
+    "tokenyard_request_duration_seconds",
+    "From a request to the end of its reply.",
+    ["route"],
+    buckets=_SECONDS,
+)
+FAILOVERS = Counter("tokenyard_failovers", "Work that moved to another worker, by gRPC status.", ["cause"])
+RUNNING = Gauge("tokenyard_running_requests", "Requests at a worker. Each choice counts.")
+QUEUED = Gauge("tokenyard_queued_requests", "Requests that wait for a worker. Each choice counts.")
+READY_WORKERS = Gauge("tokenyard_ready_workers", "Workers that this frontend routes to.")

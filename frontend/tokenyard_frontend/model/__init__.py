@@ -1,0 +1,1 @@
+"""What a frontend knows of a model: its tokenizer, chat template, limits and defaults."""

@@ -1,0 +1,110 @@
+"""One face for the `tokenizers` library before and after 1.0. Beside vLLM it is held below 1.0."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+import tokenizers
+
+Side = Literal["left", "right"]
+# Takes the next token and gives its text, or None while a character is incomplete.
+Decoder = Callable[[int], str | None]
+
+INCOMPLETE = "\ufffd"
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+
+
+class _Stage(msgspec.Struct):
+    type: str = ""
+    replacement: str = "▁"
+    pretokenizers: list["_Stage"] = []
+
+
+class _Pipeline(msgspec.Struct):
+    pre_tokenizer: _Stage | None = None
+
+
+def _space_marker(source: bytes) -> str | None:
+    first = msgspec.json.decode(source, type=_Pipeline).pre_tokenizer or _Stage()
+    return next((s.replacement for s in (first, *first.pretokenizers) if s.type == "Metaspace"), None)
+
+
+def keep_end(ids: list[int], count: int, cut: Side) -> list[int]:
+    return ids[:count] if cut == "right" else ids[max(0, len(ids) - count) :]
+
+
+class Tokenizer:
+    def __init__(self, source: bytes) -> None:
+        backend: Any = tokenizers.Tokenizer.from_str(source.decode())
+        # The source carries whatever truncation and padding its last user set.
+        if _COMPILES:
+            backend.truncation = backend.padding = None
+            backend = backend.compile()
+        else:
+            backend.no_truncation()
+            backend.no_padding()
+        self._backend = backend
+        self._space_marker = _space_marker(source)
+        self.longest_token = max(map(len, backend.get_vocab()))
+        bare, wrapped = self.encode("a", special_tokens=False), self.encode("a", special_tokens=True)
+        start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
+        self._opening, self._closing = wrapped[:start], wrapped[start + len(bare) :]
+
+    def encode(self, text: str, *, special_tokens: bool) -> list[int]:
+        if _COMPILES:
+            encoding = self._backend.encode(text, add_special_tokens=special_tokens)
+        else:  # only its batch calls let other threads run
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def encode_truncated(self, text: str, limit: int, cut: Side, *, special_tokens: bool) -> list[int]:
+        """Cuts the text's own tokens and keeps the special ones around them."""
+        ids = self.encode(text, special_tokens=False)
+        if special_tokens:
+            room = max(0, limit - len(self._opening) - len(self._closing))
+            ids = self._opening + keep_end(ids, room, cut) + self._closing
+        return keep_end(ids, limit, cut)
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def decoder(self, prompt: list[int], *, skip_special_tokens: bool) -> Decoder:
+        context = self._context(prompt, skip_special_tokens)
+        if _COMPILES:
+            step: Decoder = self._backend.decode_stream(context, skip_special_tokens).step
+            return step
+        stream = tokenizers.decoders.DecodeStream(ids=context, skip_special_tokens=skip_special_tokens)
+        return partial(stream.step, self._backend)
+
+    def _context(self, prompt: list[int], skip_special_tokens: bool) -> list[int]:
+        """The end of the prompt, which decides whether the first token starts with a space."""
+        # A window that starts inside a character can spoil the bytes that follow, so try its neighbours.
+        for size in (8, 9, 10, 11, 256):
+            text = self.decode(prompt[-size:], skip_special_tokens=skip_special_tokens)
+            if text and not text.endswith(INCOMPLETE):
+                break
+        return prompt[-size:]
+
+    def label(self, token: int, before: Sequence[int]) -> str:
+        """A token's text in logprobs. A character's text goes to the token that completes it."""
+        text = self.decode([token])
+        if text.endswith(INCOMPLETE):
+            return self._completed_character(token, list(before[-4:]))
+        if self._space_marker:  # decoding drops the space that starts a text
+            piece = self._backend.id_to_token(token) or ""
+            spaces = len(piece) - len(piece.lstrip(self._space_marker))
+            return " " * (spaces - len(text) + len(text.lstrip(" "))) + text
+        return text
+
+    def _completed_character(self, token: int, before: list[int]) -> str:
+        for size in range(1, len(before) + 1):
+            context = before[-size:]
+            text = self.decode([*context, token])
+            if not text.endswith(INCOMPLETE):
+                while context and self.decode(context[-1:]).endswith(INCOMPLETE):
+                    context.pop()
+                return text.removeprefix(self.decode(context))
+        return ""

@@ -1,0 +1,1 @@
+"""Requests and replies as `vllm serve` has them."""
