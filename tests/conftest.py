@@ -7,6 +7,7 @@ pytest_plugins = [
     "tests.support.tls",
     "tests.support.vllm_rs",
     "tests.support.cluster",
+    "tests.support.frontends",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -60,7 +60,7 @@ class Inference:
             raise ApiError(400, "`model` must be a string.", "model")
         forwarding.guard(body, self._options.multimodal)
         if (choices := _count_choices(call)) > self._options.choices:
-            problem = f"The request asks for {choices} choices, above {self._options.choices} (frontend.limits.choices)."
+            problem = f"{choices} choices are more than {self._options.choices} (frontend.limits.choices)."
             raise ApiError(400, problem, "n")
 
     async def _answer(self, call: Call) -> web.StreamResponse:

@@ -11,7 +11,19 @@ from tokenyard_frontend.openai.requests import ChatRequest, CompletionRequest, T
 
 # Template arguments that mean something to transformers itself.
 _RESERVED_ARGUMENTS = frozenset(
-    ["chat_template", "conversation", "max_length", "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize", "tokenizer_kwargs", "truncation"]
+    (
+        "chat_template",
+        "conversation",
+        "messages",
+        "max_length",
+        "padding",
+        "truncation",
+        "tokenize",
+        "tokenizer_kwargs",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+    )
 )
 
 
