@@ -66,7 +66,7 @@ _PATTERNS = {reason: re.compile("|".join(signs)) for reason, signs in _SIGNS.ite
 _VERDICT = re.compile(rf"({'|'.join(Reason)}): (.+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # The names of vLLM's processes, then the level, time and source of a record.
-_PREFIX = re.compile(r"(\(\w+ pid=\d+\) *)*((?P<level>[A-Z]{4,8}) [\d-]+ [\d:.]+ \[[^\]]*\] ?)?")
+_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)*((?P<level>[A-Z]{4,8}) [\d-]+ [\d:.]+ \[[^\]]*\] ?)?")
 _HARMLESS = ("DEBUG", "INFO", "WARNING", "WARN")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b(: |$)")
 # What the outer process says when the engine core, whose own error came earlier, is gone.

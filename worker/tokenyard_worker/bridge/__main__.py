@@ -1,0 +1,62 @@
+import multiprocessing
+import os
+import sys
+import traceback
+from contextlib import ExitStack
+from functools import partial
+
+import uvloop
+
+from tokenyard_api import cpu, logs
+from tokenyard_api.failures import EngineFailure, explain
+from tokenyard_api.options import BridgeOptions
+from tokenyard_worker.bridge.log_tail import LogTail
+from tokenyard_worker.bridge.startup import preflight, start
+from tokenyard_worker.server.lifecycle import announce, serve
+
+
+def set_environment(options: BridgeOptions) -> None:
+    """vLLM reads these as it is imported."""
+    # A process that runs gRPC cannot fork.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    # vLLM would hand out a large step in pieces, and each would be a message.
+    os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
+    if options.preflight and os.environ.get(cpu.SWITCH) != "1":
+        # vLLM parses no flags until it has found a device.
+        os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+
+
+def end_children() -> None:
+    """An engine core that is still starting has no owner yet that would stop it."""
+    for child in multiprocessing.active_children():
+        child.terminate()
+        child.join(5)
+        child.kill()
+
+
+def main() -> None:
+    options, flags = BridgeOptions.parse_with_engine_args(sys.argv[1:])
+    set_environment(options)
+    tail, failure = LogTail(), None
+    logs.configure("bridge")
+    with ExitStack() as cleanup:
+        cleanup.callback(end_children)
+        try:
+            if options.preflight:
+                preflight(options, flags)
+            else:
+                uvloop.run(serve(options.listen, partial(start, options, flags, cleanup)))
+        except EngineFailure as known:
+            failure = known
+        except Exception:
+            traceback.print_exc()
+            failure = EngineFailure(*explain(tail.read()))
+    if failure:
+        announce(failure, options.termination_log)
+    tail.flush()
+    # An ordinary exit would wait for a thread that may still be loading the model.
+    os._exit(1 if failure else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""`Forward`: vLLM's own HTTP application, called in process. No port is opened for it."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from grpc import StatusCode
+
+from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.forwarding import METRICS, NATIVE_GENERATE, ROUTES, guard
+from tokenyard_api.stubs.link_pb2 import Capabilities, HttpReply, HttpRequest
+from tokenyard_worker.server.host import in_background
+
+logger = logging.getLogger(__name__)
+# A batch of embeddings can be larger than a message may be.
+PIECE_BYTES = 4 * 2**20
+
+
+def check_request(request: HttpRequest, capabilities: Capabilities) -> None:
+    if (request.method, request.path) == ("GET", METRICS):
+        return
+    if request.path == NATIVE_GENERATE and not capabilities.native_generate:
+        raise ApiError(501, f"{NATIVE_GENERATE} needs the nativeGenerate capability, which is off.")
+    listed = request.path == NATIVE_GENERATE or any(
+        request.path in ROUTES[task] for task in capabilities.tasks
+    )
+    if request.method != "POST" or not listed:
+        raise ApiError(404, f"This model does not serve {request.method} {request.path}.")
+    try:
+        # With vLLM's own parser, so that the guard sees what vLLM will.
+        body = json.loads(request.body)
+    except RecursionError:
+        raise ApiError(400, "The body is nested too deeply.") from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not JSON: {error}") from None
+    if isinstance(body, dict):
+        guard(body, capabilities.multimodal)
+
+
+async def exchange(app: Any, request: HttpRequest) -> AsyncGenerator[HttpReply]:
+    """Closing the generator looks to vLLM like a client that hung up."""
+    to_app, from_app = asyncio.Queue[dict[str, Any]](), asyncio.Queue[dict[str, Any] | None]()
+
+    async def call() -> None:
+        try:
+            await app(_scope(request), to_app.get, from_app.put)
+        except Exception as error:
+            # The application has replied by now, and the error's text may quote the prompt.
+            logger.warning("%s raised %s", request.path, type(error).__name__)
+        finally:
+            from_app.put_nowait(None)
+
+    to_app.put_nowait({"type": "http.request", "body": request.body})
+    in_background(call())
+    head: dict[str, Any] = {}
+    try:
+        while message := await from_app.get():
+            if message["type"] == "http.response.start":
+                content_type = dict(message["headers"]).get(b"content-type", b"").decode()
+                head = {"status": message["status"], "content_type": content_type}
+                continue
+            body = message.get("body", b"")
+            for start in range(0, len(body) or bool(head), PIECE_BYTES):
+                yield HttpReply(body=body[start : start + PIECE_BYTES], **head)
+                head = {}
+            if not message.get("more_body"):
+                return
+        raise WorkerError(StatusCode.INTERNAL, "vLLM's handler broke off its reply.")
+    finally:
+        to_app.put_nowait({"type": "http.disconnect"})
+
+
+def _scope(request: HttpRequest) -> dict[str, Any]:
+    headers = {
+        "content-type": "application/json",
+        **request.headers,
+        "content-length": str(len(request.body)),
+    }
+    return {
+        "type": "http",
+        "method": request.method,
+        "path": request.path,
+        "query_string": b"",
+        "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
+    }

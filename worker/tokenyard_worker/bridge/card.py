@@ -1,0 +1,154 @@
+"""What the bridge says about its model and its engine."""
+
+import argparse
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenyard_api.options import BridgeOptions
+from tokenyard_api.stubs.control_pb2 import KvEventSource, ParallelismInfo, RlCapabilities, ServerInfo
+from tokenyard_api.stubs.link_pb2 import Capabilities, ModelCard
+from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.config import RESUMING_SCHEDULERS
+from tokenyard_worker.server.engine import fingerprint
+
+# The flags that shape replies: those that the card carries, and those that only vLLM's handlers honour.
+CARRIED_FLAGS = (
+    *("response_role", "return_tokens_as_token_ids", "enable_prompt_tokens_details", "reasoning_effort_map"),
+    *("enable_force_include_usage", "trust_request_chat_template", "exclude_tools_when_tool_choice_none"),
+)
+HANDLER_FLAGS = (
+    *("middleware", "lora_modules", "tokens_only", "sse_keep_alive_interval", "enable_per_request_metrics"),
+    *("enable_log_requests", "enable_prompt_embeds", "enable_return_routed_experts"),
+)
+
+
+def model_card(state: Any, options: BridgeOptions, commit: str) -> ModelCard:
+    """`state` is that of vLLM's HTTP application."""
+    args, renderer, config = state.args, state.online_renderer, state.vllm_config.model_config
+    card = ModelCard(
+        model=options.model,
+        served_names=args.served_model_name,
+        max_model_len=config.max_model_len,
+        vocab_size=config.get_vocab_size(),
+        sampling_defaults=_json(config.get_diff_sampling_param()),
+        engine_tokenizes=_why_engine_tokenizes(args, renderer, options),
+    )
+    settings = {name: getattr(args, name) for name in CARRIED_FLAGS} | {
+        "max_logprobs": config.max_logprobs,
+        "max_stop_strings": vllm.environment_variables["VLLM_MAX_STOP_STRINGS"](),
+    }
+    if _renders_plainly(renderer):
+        _add_rendering(card, renderer)
+        settings["truncation_side"] = renderer.renderer.tokenizer.truncation_side
+    chat = getattr(state, "openai_serving_chat", None)
+    settings["override_max_tokens"] = chat and chat.override_max_tokens
+    card.fingerprint = fingerprint(
+        card, commit, _json(settings).decode(), args.tool_call_parser, args.reasoning_parser
+    )
+    # This one differs with the hardware, between workers that can well stand in for each other.
+    card.server_settings = _json(settings | {"system_fingerprint": chat and chat.system_fingerprint})
+    return card
+
+
+def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Capabilities:
+    args, config = state.args, state.vllm_config
+    scores = (
+        "embed" in tasks
+        or "token_embed" in tasks
+        or ("classify" in tasks and config.model_config.hf_config.num_labels == 1)
+    )
+    return Capabilities(
+        tasks=[task for task in ("generate", "embed", "classify") if task in tasks] + ["rerank"] * scores,
+        native_generate=options.native_generate and "generate" in tasks,
+        lora=config.lora_config is not None,
+        multimodal=options.multimodal and config.model_config.supports_multimodal_inputs,
+        tool_parser=args.tool_call_parser if args.enable_auto_tool_choice else "",
+        reasoning_parser=args.structured_outputs_config.reasoning_parser,
+        resume=config.scheduler_config.scheduler_cls in RESUMING_SCHEDULERS.values(),
+        forward=True,
+        priority=config.scheduler_config.policy == "priority",
+    )
+
+
+def server_info(config: Any) -> ServerInfo:
+    parallel, cache, scheduling = config.parallel_config, config.cache_config, config.scheduler_config
+    return ServerInfo(
+        engine_version=vllm.__version__,
+        api_version="vllm",
+        instance_id=uuid.uuid4().hex,
+        parallelism=ParallelismInfo(
+            **{f.name: getattr(parallel, f.name) for f in ParallelismInfo.DESCRIPTOR.fields}
+        ),
+        max_model_len=config.model_config.max_model_len,
+        kv_block_size=cache.block_size,
+        effective_attention_block_size=cache.effective_attention_block_size,
+        total_kv_blocks=cache.num_gpu_blocks,
+        max_running_requests=scheduling.max_num_seqs,
+        max_batched_tokens=scheduling.max_num_batched_tokens,
+        max_loras=config.lora_config.max_loras if config.lora_config else 0,
+        rl_capabilities=RlCapabilities(),
+    )
+
+
+def kv_event_sources(llm: Any) -> list[KvEventSource]:
+    copied = ("endpoint", "topic", "replay_endpoint", "buffer_steps", "hwm", "max_queue_size")
+    return [
+        KvEventSource(
+            transport="zmq",
+            encoding="msgpack",
+            schema_version=1,
+            data_parallel_rank=rank,
+            **{name: getattr(source, name) for name in copied},
+        )
+        for rank, source in llm.get_kv_event_sources().items()
+        if source.enable_kv_cache_events and source.publisher == "zmq"
+    ]
+
+
+def _json(value: object) -> bytes:
+    return msgspec.json.encode(value, order="sorted")
+
+
+def _renders_plainly(renderer: Any) -> bool:
+    return (
+        type(renderer.renderer) is vllm.HfRenderer
+        and hasattr(renderer.renderer.tokenizer, "backend_tokenizer")
+        and not renderer.use_harmony
+        and not renderer.model_config.is_encoder_decoder
+    )
+
+
+def _why_engine_tokenizes(args: argparse.Namespace, renderer: Any, options: BridgeOptions) -> str:
+    if options.use_vllm_tokenizer:
+        return "capabilities.tokenizer is engine"
+    if not _renders_plainly(renderer):
+        return "vLLM renders this model's prompts with code of its own"
+    if renderer.parser and (
+        renderer.parser.always_adjust_request or vllm.get_tool_call_id_type(renderer.model_config) != "random"
+    ):
+        return "this model's parser needs the whole of every request"
+    flags = ["--" + name.replace("_", "-") for name in HANDLER_FLAGS if getattr(args, name)]
+    return f"only vLLM's own handlers honour {', '.join(flags)}" if flags else ""
+
+
+def _add_rendering(card: ModelCard, renderer: Any) -> None:
+    tokenizer, given, config = renderer.renderer.tokenizer, renderer.chat_template, renderer.model_config
+    # A tokenizer's JSON also holds the truncation and padding of its last call.
+    source = msgspec.json.decode(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    card.tokenizer = msgspec.json.encode(source)
+    default, tool_use = (
+        vllm.resolve_chat_template(tokenizer, given, tools, model_config=config) for tools in (None, [{}])
+    )
+    if default:
+        card.chat_templates["default"] = default
+    if tool_use and tool_use != default:
+        card.chat_templates["tool_use"] = tool_use
+    card.content_format = vllm.resolve_chat_template_content_format(
+        given, None, renderer.chat_template_content_format, tokenizer, model_config=config
+    )
+    card.template_variables = msgspec.json.encode(
+        tokenizer.special_tokens_map | renderer.default_chat_template_kwargs
+    )

@@ -1,0 +1,157 @@
+"""vLLM's `AsyncLLM`, as an `Engine`."""
+
+import argparse
+import asyncio
+import multiprocessing
+import signal
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from types import SimpleNamespace
+from typing import Any, NoReturn, Self
+
+from grpc import StatusCode
+
+from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.options import BridgeOptions
+from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest, ModelCard
+from tokenyard_worker.bridge import card
+from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.adapters import VllmAdapters
+from tokenyard_worker.bridge.app import check_request, exchange
+from tokenyard_worker.bridge.chat import ChatAnswer, ChatRequest
+from tokenyard_worker.bridge.errors import engine_died, from_exception
+from tokenyard_worker.bridge.follower import Follower
+from tokenyard_worker.bridge.load import LoadMeter
+from tokenyard_worker.bridge.samples import make_samples
+from tokenyard_worker.bridge.sampling import request_arguments, resume, sampling_params
+from tokenyard_worker.bridge.tap import Tap, tap_wanted
+from tokenyard_worker.server.engine import Job, Load, Sink
+from tokenyard_worker.server.host import in_background
+from tokenyard_worker.server.http import error_reply
+from tokenyard_worker.server.jobs import invalid, unsupported
+
+HEALTH_SECONDS = 0.25
+# Sent tokens that the parsers take at once, before other streams get their turn.
+REPLAY_BATCH = 64
+
+
+class VllmEngine:
+    def __init__(
+        self, app: Any, options: BridgeOptions, tasks: Sequence[str], meter: LoadMeter, commit: str
+    ) -> None:
+        self._app, self._llm, self._renderer = app, app.state.engine_client, app.state.online_renderer
+        self._meter = meter
+        self._defaults = self._llm.model_config.get_diff_sampling_param()
+        self._adapters = VllmAdapters(app.state.openai_serving_models)
+        self._tap = Tap(self._llm.output_processor) if tap_wanted() else None
+        self.commit = commit
+        self.card = card.model_card(app.state, options, commit)
+        self.capabilities = card.capabilities(app.state, options, tasks)
+        self.server_info = card.server_info(self._llm.vllm_config)
+        self.kv_event_sources = card.kv_event_sources(self._llm)
+
+    @classmethod
+    async def over(
+        cls, llm: Any, args: argparse.Namespace, options: BridgeOptions, meter: LoadMeter, commit: str
+    ) -> Self:
+        await llm.reset_mm_cache()
+        tasks = await llm.get_supported_tasks()
+        app = vllm.build_app(args, tasks, llm.model_config)
+        await vllm.init_app_state(llm, app.state, args, tasks)
+        # vLLM's handler of engine errors tells the HTTP server to exit.
+        app.state.server = SimpleNamespace(should_exit=False)
+        return cls(app, options, tasks, meter, commit)
+
+    @property
+    def adapters(self) -> VllmAdapters:
+        if not self.capabilities.lora:
+            raise WorkerError(StatusCode.FAILED_PRECONDITION, "LoRA is not enabled.")
+        return self._adapters
+
+    def load(self) -> Load:
+        return self._meter.load(self._llm.get_num_unfinished_requests())
+
+    async def describe(self) -> ModelCard:
+        described = ModelCard(
+            samples=[] if self.card.engine_tokenizes else await make_samples(self._renderer)
+        )
+        described.MergeFrom(self.card)
+        return described
+
+    async def tokenize(self, text: str) -> list[int]:
+        if self._llm.tokenizer is None:
+            raise invalid("This engine has no tokenizer. Send token ids.", "prompt")
+        return list(await asyncio.to_thread(self._llm.tokenizer.encode, text))
+
+    async def submit(self, job: Job, sink: Sink) -> None:
+        if job.request.media or job.request.media_io_kwargs.fields:
+            raise unsupported(
+                "`media` and `media_io_kwargs` are not served. Send images in a chat request.", "media"
+            )
+        if job.request.priority and not self.capabilities.priority:
+            raise invalid("`priority` needs --scheduling-policy priority.", "priority")
+        try:
+            await self._submit(job, sink)
+        except Exception as error:
+            raise from_exception(error) from error
+
+    async def _submit(self, job: Job, sink: Sink) -> None:
+        chat = await ChatRequest.of(self._renderer, job) if job.chat_request else None
+        params = sampling_params(job, self._defaults, chat.sampling() if chat else {})
+        room = self.card.max_model_len - len(job.prompt)
+        params.max_tokens = min(params.max_tokens or room, room)
+        answer = await _start_answer(chat, job, params) if chat else None
+        prompt = vllm.tokens_input(
+            resume(job, params, self.capabilities.resume), cache_salt=job.request.kv.cache_salt or None
+        )
+        arguments = request_arguments(job) | (chat.reasoning_gate() if chat else {})
+        if job.request.lora_name:
+            arguments["lora_request"] = self._adapters.request_for(job.request.lora_name)
+        collector = await self._llm.add_request(job.id, prompt, params, **arguments)
+        follower = Follower(job, sink, answer, lambda: in_background(self.abort([job.id])))
+        if self._tap:
+            self._tap.attach(collector, follower)
+        else:
+            in_background(follower.drain(collector))
+
+    async def abort(self, job_ids: Sequence[str]) -> None:
+        with suppress(vllm.EngineDeadError):
+            await self._llm.abort(job_ids)
+
+    async def forward(self, request: HttpRequest) -> AsyncGenerator[HttpReply]:
+        try:
+            check_request(request, self.capabilities)
+        except ApiError as refusal:
+            yield error_reply(refusal)
+            return
+        async with aclosing(exchange(self._app, request)) as replies:
+            async for reply in replies:
+                # vLLM would answer 500, where another worker can do better.
+                if self._llm.errored:
+                    raise engine_died()
+                yield reply
+
+    async def run(self) -> NoReturn:
+        cores = multiprocessing.active_children()
+        # This logs vLLM's statistics, and freezes the heap so that collecting garbage stays quick.
+        async with self._app.router.lifespan_context(self._app):
+            while not self._llm.errored:
+                await asyncio.sleep(HEALTH_SECONDS)
+        signals = [
+            signal.Signals(-core.exitcode).name for core in cores if core.exitcode and core.exitcode < 0
+        ]
+        raise RuntimeError(
+            "The engine core exited unexpectedly" + "".join(f", on {name}" for name in signals)
+        )
+
+
+async def _start_answer(chat: ChatRequest, job: Job, params: Any) -> ChatAnswer:
+    answer = ChatAnswer(chat, params, streamed=not job.final_only)
+    if not job.final_only:
+        # The answer sees every token in time to match the stop strings itself.
+        params.stop, params.detokenize = [], False
+    for count, token in enumerate(job.sent, 1):
+        answer.feed([token])
+        if count % REPLAY_BATCH == 0:
+            await asyncio.sleep(0)
+    return answer

@@ -1,0 +1,130 @@
+"""Turns vLLM's outputs for one request into the protocol's responses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from grpc import StatusCode
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs import inference_pb2 as pb
+from tokenyard_worker.bridge.chat import ChatAnswer, Ending
+from tokenyard_worker.bridge.errors import from_exception
+from tokenyard_worker.server.engine import Job, Sink
+
+# As in `vllm-rs`, any other reason counts as an abort.
+_REASONS = {"stop": pb.FinishInfo.STOP, "length": pb.FinishInfo.LENGTH}
+
+
+class Follower:
+    """`abort` ends the request in the engine, for when the follower stops before it does."""
+
+    def __init__(self, job: Job, sink: Sink, chat: ChatAnswer | None, abort: Callable[[], None]) -> None:
+        self.sink, self.plain = sink, job.plain
+        self.count = len(job.sent)
+        self.done = False
+        self._job, self._chat, self._abort = job, chat, abort
+        self._sampling_mask: list[list[int]] = []
+
+    def put(self, output: Any) -> None:
+        """Takes a `RequestOutput` or an exception. It never raises, which would end vLLM's output loop."""
+        if self.done:
+            return
+        if isinstance(output, Exception):
+            self.done = True
+            self.sink.fail(from_exception(output))
+            return
+        try:
+            self._deliver(output)
+        except Exception as error:
+            self._abort()
+            self.put(error)
+
+    async def drain(self, collector: Any) -> None:
+        """The public way to a request's outputs, with a task that wakes for each."""
+        while not self.done:
+            try:
+                self.put(await collector.get())
+            except Exception as error:
+                self.put(error)
+
+    def _deliver(self, output: Any) -> None:
+        (completion,) = output.outputs
+        if completion.finish_reason == "error":
+            raise WorkerError(StatusCode.INTERNAL, "The engine failed during generation.")
+        ending = Ending(completion.finish_reason, completion.stop_reason) if output.finished else None
+        if completion.sampling_mask:
+            self._sampling_mask += completion.sampling_mask.token_ids
+        if self._chat:
+            self._deliver_parsed(self._chat, output, ending)
+        elif self.plain and not ending:
+            self.count += len(completion.token_ids)
+            for token in completion.token_ids:
+                self.sink.token(token)
+        else:
+            self.sink.respond(self._response(output, slice(0, None), ending))
+
+    def _deliver_parsed(self, chat: ChatAnswer, output: Any, ending: Ending | None) -> None:
+        tokens, start = output.outputs[0].token_ids, 0
+        for end in range(1, len(tokens) + 1) or [0]:
+            if parsed := chat.feed(tokens[max(end - 1, 0) : end], ending if end == len(tokens) else None):
+                self.sink.respond(self._response(output, slice(start, end), chat.ending), parsed)
+                start = end
+            if chat.ending:
+                break
+        if chat.ending and not ending:
+            self._abort()
+
+    def _response(self, output: Any, part: slice, ending: Ending | None) -> pb.GenerateResponse:
+        (completion,) = output.outputs
+        tokens = completion.token_ids[part]
+        self.count += len(tokens)
+        response = pb.GenerateResponse()
+        sequence = response.outputs
+        sequence.token_ids.extend(tokens)
+        sequence.num_tokens = len(tokens)
+        if self._job.wants_text:
+            sequence.text = completion.text
+        if completion.logprobs:
+            _add_logprobs(sequence, completion.logprobs[part])
+        if output.prompt_logprobs and not part.start:
+            response.prompt_info.num_prompt_tokens = len(self._job.prompt)
+            _add_logprobs(response.prompt_info, output.prompt_logprobs[: len(self._job.prompt)])
+        if ending:
+            self.done = True
+            sequence.finish_info.CopyFrom(self._finish_info(output, ending))
+            sequence.sampling_mask.extend(pb.TokenIds(ids=row) for row in self._sampling_mask)
+        return response
+
+    def _finish_info(self, output: Any, ending: Ending) -> pb.FinishInfo:
+        (completion,) = output.outputs
+        info = pb.FinishInfo(
+            finish_reason=_REASONS.get(ending.reason, pb.FinishInfo.ABORTED),
+            num_output_tokens=self.count,
+            # Sent tokens can be cached too, but they are not the client's prompt.
+            num_cached_tokens=min(output.num_cached_tokens or 0, len(self._job.prompt)),
+            kv_transfer_params=output.kv_transfer_params,
+            ec_transfer_params=output.ec_transfer_params,
+        )
+        if ending.reason == "stop" and ending.stop is None:
+            info.eos_token_id = completion.token_ids[-1]
+        elif ending.reason == "stop" and isinstance(ending.stop, int):
+            info.stop_token_id = ending.stop
+        elif isinstance(ending.stop, str):
+            info.stop_string = ending.stop
+        if completion.weight_versions is not None:
+            info.weight_versions.SetInParent()
+            for span in completion.weight_versions:
+                info.weight_versions.spans.add(version=span.version, start=span.start, end=span.end)
+        return info
+
+
+def _add_logprobs(target: pb.SequenceOutput | pb.PromptInfo, flat: Any) -> None:
+    """A position holds its own token and then the candidates. A prompt's first holds nothing."""
+    entries = list(zip(flat.token_ids[:], flat.logprobs[:], flat.ranks[:], strict=True))
+    for start, end in zip(flat.start_indices[:], flat.end_indices[:], strict=True):
+        (_, logprob, rank), *others = entries[start:end] or [(0, 0.0, 0)]
+        target.logprobs.append(logprob)
+        target.ranks.append(rank)
+        candidates = target.candidate_tokens.add()
+        for token, logprob, rank in others:
+            candidates.tokens.add(id=token, logprob=logprob, rank=rank)

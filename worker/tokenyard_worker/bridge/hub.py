@@ -1,0 +1,65 @@
+"""Finds the model and its commit. This needs no vLLM, so a wrong name fails within a second or two."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import HfApi, ResolvedRevision, constants, errors
+
+from tokenyard_api.failures import EngineFailure, Reason
+from tokenyard_api.options import BridgeOptions
+
+
+def find_model(options: BridgeOptions, flags: Sequence[str]) -> ResolvedRevision | None:
+    """The revision, tied to one commit. A model that is not on the hub has none."""
+    model = options.model
+    if "://" in model or Path(model).exists() or os.environ.get("VLLM_USE_MODELSCOPE"):
+        return None
+    if model.startswith(("/", ".")):
+        raise EngineFailure(Reason.MODEL_NOT_FOUND, f"The path {model} does not exist.")
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision", nargs="?", default=options.revision)
+    parser.add_argument("--hf-token", "--hf_token", nargs="?")
+    given, _ = parser.parse_known_args(flags)
+    revision = os.environ.get("TOKENYARD_COMMIT") or given.revision
+    try:
+        commit = _commit(HfApi(token=given.hf_token), model, revision)
+    except errors.HFValidationError:
+        # vLLM knows further forms of names.
+        return None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        raise _failure(error, model, revision) from None
+    return ResolvedRevision(resolved=commit, initial=given.revision, repo_id=model, repo_type="model")
+
+
+def downloaded_bytes(model: str, download_dir: str | None) -> int:
+    blobs = Path(download_dir or constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"), "blobs")
+    total = 0
+    for blob in blobs.glob("*"):
+        # A file is renamed when it is complete.
+        with suppress(FileNotFoundError):
+            total += blob.stat().st_size
+    return total
+
+
+def _commit(hub: HfApi, model: str, revision: str | None) -> str:
+    """Anyone may look a gated model up. Only fetching a file shows whether it can be loaded."""
+    try:
+        return Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent.name
+    except errors.RemoteEntryNotFoundError:
+        return str(hub.resolve_revision(model, revision=revision).resolved)
+
+
+def _failure(error: Exception, model: str, revision: str | None) -> EngineFailure:
+    if isinstance(error, errors.GatedRepoError):
+        line = f"{model} is gated, and there is no Hugging Face token that has been granted access to it."
+        return EngineFailure(Reason.MODEL_GATED, line)
+    if isinstance(error, errors.RevisionNotFoundError):
+        line = f"{model} has no revision {revision}."
+    elif isinstance(error, errors.RepositoryNotFoundError):
+        line = f"{model} does not exist on the hub, or it is private and there is no token for it."
+    else:
+        line = f"{model} is not in the cache, and the hub did not give it: {error.__cause__ or error}"
+    return EngineFailure(Reason.MODEL_NOT_FOUND, line)

@@ -1,0 +1,55 @@
+"""The recent output of this process and its children.
+
+vLLM's engine core is another process. When it fails, its error is only in the log, and all that reaches
+the bridge is "see the root cause above".
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+# Anything older belongs to some earlier trouble.
+RECENT_SECONDS = 120
+MARK = b"\0"
+
+
+class LogTail:
+    """Leads standard output and error through a pipe, and on to standard error."""
+
+    def __init__(self) -> None:
+        self._chunks: deque[tuple[float, bytes]] = deque(maxlen=2000)
+        self._lock, self._caught_up = threading.Lock(), threading.Event()
+        source, self._pipe = os.pipe()
+        threading.Thread(target=self._copy, args=(source, os.dup(2)), daemon=True).start()
+        for descriptor in (1, 2):
+            os.dup2(self._pipe, descriptor)
+
+    def flush(self) -> None:
+        """Wait until all that was written so far has passed."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._caught_up.clear()
+        os.write(self._pipe, MARK)
+        self._caught_up.wait(10)
+
+    def read(self) -> str:
+        self.flush()
+        since = time.monotonic() - RECENT_SECONDS
+        with self._lock:
+            return b"".join(chunk for at, chunk in self._chunks if at > since).decode(errors="replace")
+
+    def _copy(self, source: int, target: int) -> None:
+        with open(target, "wb") as output:
+            while chunk := os.read(source, 16384):
+                text = chunk.replace(MARK, b"")
+                with self._lock:
+                    self._chunks.append((time.monotonic(), text))
+                # If this thread ended, every writer would block.
+                with suppress(OSError):
+                    output.write(text)
+                    output.flush()
+                if MARK in chunk:
+                    self._caught_up.set()

@@ -1,0 +1,155 @@
+"""A job in vLLM's terms: its `SamplingParams`, and the other arguments of `add_request`."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from google.protobuf.message import Message
+from pydantic import TypeAdapter
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.forwarding import SENT_KEY, guard_steering
+from tokenyard_api.stubs.inference_pb2 import CandidateTokens, GenerateRequest
+from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.server.engine import Job
+from tokenyard_worker.server.jobs import constraint_of, invalid, struct_to_dict, unsupported
+
+# What a model's generation config may set for a request that does not.
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "skip_special_tokens")
+# The protocol has no place for what these would add to the output.
+_UNREPORTABLE = {"prompt_logprob_token_ids", "prompt_logprob_start", "routed_experts_prompt_start"}
+
+
+def sampling_params(job: Job, defaults: Mapping[str, Any], adjusted: Mapping[str, Any]) -> Any:
+    """Each is laid over the last: the model's defaults, the typed fields, the JSON, the parsers' changes."""
+    request = job.request
+    fields = {name: defaults[name] for name in _DEFAULTS if name in defaults}
+    fields |= {"max_tokens": job.max_tokens} | _typed(request) | _logprobs(request)
+    fields |= _checked_native(job.native_sampling) | dict(adjusted)
+    fields |= {
+        "stop_token_ids": [*(fields.get("stop_token_ids") or ()), *defaults.get("stop_token_ids", ())],
+        "output_kind": vllm.RequestOutputKind.FINAL_ONLY if job.final_only else vllm.RequestOutputKind.DELTA,
+        "detokenize": job.wants_text or bool(fields.get("stop")),
+        "flat_logprobs": True,
+        "skip_clone": True,
+    }
+    params = _validator().validate_python(fields) if job.native_sampling else vllm.SamplingParams(**fields)
+    params._bad_words_token_ids = [words.ids[:] for words in request.decoding.bad_words_token_ids] or None
+    if params._bad_words_token_ids and params.bad_words:
+        raise invalid("Set bad_words or bad_words_token_ids, not both.", "bad_words")
+    extra = {
+        "kv_transfer_params": request.kv.kv_transfer_params,
+        "ec_transfer_params": request.kv.ec_transfer_params,
+    }
+    transfers = {name: struct_to_dict(struct) for name, struct in extra.items() if struct.fields}
+    params.extra_args = (params.extra_args or {}) | transfers or None
+    return params
+
+
+def resume(job: Job, params: Any, scheduler_resumes: bool) -> list[int]:
+    """Makes `params` go on after the sent tokens, and gives the prompt for that."""
+    if not job.sent:
+        return job.prompt
+    if len(job.sent) >= params.max_tokens:
+        raise invalid("The sent tokens leave nothing to generate.", "sent")
+    if scheduler_resumes:
+        params.extra_args = (params.extra_args or {}) | {SENT_KEY: list(job.sent)}
+        return job.prompt
+    if params.structured_outputs:
+        raise unsupported("This engine's scheduler cannot resume structured output.", "sent")
+    params.max_tokens -= len(job.sent)
+    params.min_tokens = max(0, params.min_tokens - len(job.sent))
+    return [*job.prompt, *job.sent]
+
+
+def request_arguments(job: Job) -> dict[str, Any]:
+    request = job.request
+    arguments: dict[str, Any] = {
+        "priority": request.priority,
+        "session_id": request.session_id or None,
+        "data_parallel_rank": job.data_parallel_rank,
+        "trace_headers": {"traceparent": job.traceparent} if job.traceparent else None,
+    }
+    gate = request.engine_reasoning_gate
+    if gate.HasField("reasoning_ended"):
+        arguments["reasoning_ended"] = gate.reasoning_ended
+    if gate.HasField("chat_template_kwargs"):
+        arguments["reasoning_parser_kwargs"] = {
+            "chat_template_kwargs": struct_to_dict(gate.chat_template_kwargs)
+        }
+    if request.HasField("kv_hints"):
+        hints = request.kv_hints
+        actions = [
+            vllm.KvHintAction(
+                each.action_id, each.action_type, each.action_version, struct_to_dict(each.payload)
+            )
+            for each in hints.actions
+        ]
+        arguments["kv_hints"] = vllm.KvHintsEnvelope(hints.protocol_version, hints.message_id, actions)
+    return arguments
+
+
+def _typed(request: GenerateRequest) -> dict[str, Any]:
+    decoding, stopping = request.decoding, request.stopping
+    constraint = constraint_of(request)
+    if_not_empty = {
+        "presence_penalty": _decimal(decoding.presence_penalty),
+        "frequency_penalty": _decimal(decoding.frequency_penalty),
+        "repetition_penalty": _decimal(decoding.repetition_penalty),
+        "logit_bias": {token: min(100.0, max(-100.0, bias)) for token, bias in decoding.logit_bias.items()},
+        "allowed_token_ids": decoding.allowed_token_ids[:],
+        "structured_outputs": constraint and vllm.StructuredOutputsParams(**constraint),
+        "min_tokens": stopping.min_new_tokens,
+        "stop_token_ids": stopping.stop_token_ids[:],
+        "stop": stopping.stop_strings[:],
+        "include_stop_str_in_output": stopping.include_stop_strings,
+        "ignore_eos": stopping.ignore_eos,
+        "skip_reading_prefix_cache": request.kv.bypass_prefix_cache,
+    }
+    return {
+        **{name: value for name, value in if_not_empty.items() if value},
+        **_present(request, "temperature", "watermarking", "stream_interval"),
+        **_present(request.sampling, "top_k", "top_p", "min_p", "seed"),
+        **_present(stopping, "thinking_token_budget"),
+        **_present(request.response, "skip_special_tokens"),
+    }
+
+
+def _present(message: Message, *names: str) -> dict[str, Any]:
+    return {name: _decimal(getattr(message, name)) for name in names if message.HasField(name)}
+
+
+def _decimal(value: Any) -> Any:
+    """The protocol's floats have 32 bits. This is the 0.7 that the client meant, not 0.699999988."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
+
+
+def _logprobs(request: GenerateRequest) -> dict[str, Any]:
+    def count(candidates: CandidateTokens) -> int:
+        return -1 if candidates.all else candidates.top_n
+
+    response, fields = request.response, dict[str, Any]()
+    if response.output_logprobs:
+        chosen = response.output_candidates.token_ids.ids[:]
+        fields = {"logprob_token_ids": chosen} if chosen else {"logprobs": count(response.output_candidates)}
+    if response.prompt_logprobs:
+        fields["prompt_logprobs"] = count(response.prompt_candidates)
+    return fields
+
+
+def _checked_native(native: dict[str, Any]) -> dict[str, Any]:
+    for key in native:
+        if key not in vllm.SamplingParams.__struct_fields__ or key.startswith("_"):
+            raise invalid(f"`{key}` is not one of vLLM's sampling parameters.", key)
+        if key in _UNREPORTABLE or (key == "n" and native[key] != 1):
+            raise unsupported(f"`{key}` cannot be used in a single stream of tokens.", key)
+    try:
+        guard_steering(native)
+    except ApiError as refusal:
+        raise invalid(refusal.message, refusal.param or "") from None
+    return native
+
+
+@cache
+def _validator() -> TypeAdapter[Any]:
+    return TypeAdapter(vllm.SamplingParams)
