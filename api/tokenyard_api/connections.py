@@ -95,4 +95,5 @@ def link_server_credentials(folder: str) -> grpc.ServerCredentials:
         changed, current = found != current, found
         return configuration() if changed else None
 
-    return grpc.dynamic_ssl_server_credentials(configuration(), replacement, True)
+    # The stubs do not know that None means "unchanged".
+    return grpc.dynamic_ssl_server_credentials(configuration(), replacement, True)  # type: ignore[arg-type]

@@ -106,8 +106,9 @@ class _Link(grpc.GenericRpcHandler):
     async def _until_handover(self, *jobs: Coroutine[Any, Any, None]) -> None:
         """Run the jobs until the first of them ends."""
         handover, tasks = self._worker.handover, [asyncio.create_task(job) for job in jobs]
+        endings: list[asyncio.Future[Any]] = [handover, *tasks]
         try:
-            await asyncio.wait([handover, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             ended = [task for task in tasks if not task.cancel()]
         if not ended:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from grpc.aio import AioRpcError, Channel, StreamStreamCall, UnaryStreamCall
+from grpc.aio import AioRpcError, Channel, StreamStreamMultiCallable, UnaryStreamMultiCallable
 
 from tokenyard_api.connections import ATTEMPT_TIMEOUT, ChannelPool
 from tokenyard_api.forwarding import METRICS
@@ -17,8 +17,8 @@ from tokenyard_worker.sidecar.engine import LINK, Observation, engine_lost, unav
 
 class RelayedConnection:
     def __init__(self, channel: Channel) -> None:
-        connect = channel.stream_stream(LINK + "Connect", Commands.SerializeToString, None)
-        self._call: StreamStreamCall[Commands, bytes] = connect()
+        connect: StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(LINK + "Connect")
+        self._call = connect()
 
     async def accepted(self) -> None:
         await self._call.initial_metadata()
@@ -27,7 +27,7 @@ class RelayedConnection:
 
     async def send(self, commands: Commands) -> None:
         with suppress(AioRpcError, asyncio.InvalidStateError):
-            await self._call.write(commands)
+            await self._call.write(commands.SerializeToString())
 
     async def receive(self) -> bytes:
         step = await self._call.read()
@@ -62,7 +62,8 @@ class RelayedEngine:
 
     async def call(self, method: str, request: bytes) -> AsyncGenerator[bytes, None]:
         # On the wire, a single reply is a stream of one.
-        call: UnaryStreamCall[bytes, bytes] = self._channels.bulk().unary_stream(method)(request)
+        begin: UnaryStreamMultiCallable[bytes, bytes] = self._channels.bulk().unary_stream(method)
+        call = begin(request)
         try:
             async for reply in call:
                 yield reply

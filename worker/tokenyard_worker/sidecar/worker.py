@@ -27,8 +27,8 @@ _POLL_OTHERWISE = 0.1
 _QUIET = 0.3
 
 
-def phase_name(phase: WorkerState.Phase) -> str:
-    return str(WorkerState.Phase.Name(phase)).capitalize()
+def phase_name(phase: int) -> str:
+    return WorkerState.Phase.Name(phase).capitalize()
 
 
 class Worker:

@@ -7,8 +7,17 @@ from typing import Any
 
 from tokenyard_api.stubs.link_pb2 import ModelCard
 
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "skip_special_tokens", "max_new_tokens")
-_SAMPLING_DEFAULTS += ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "skip_special_tokens",
+    "max_new_tokens",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _SERVER_SETTINGS = (
     "max_logprobs",
     "return_tokens_as_token_ids",
@@ -40,16 +49,16 @@ def _find_folder(model: str, revision: str) -> Path:
 
 def read_card(model: str, revision: str | None, flags: dict[str, Any]) -> tuple[ModelCard, str]:
     """The card, and the model's commit if it came from a hub."""
-    revision = os.environ.get("TOKENYARD_COMMIT") or str(flags.get("revision", revision or "main"))
+    wanted = os.environ.get("TOKENYARD_COMMIT") or flags.get("revision") or revision or "main"
     try:
-        return _read_card(model, revision, flags)
-    except (OSError, ValueError, LookupError, TypeError) as error:
+        return _read_card(model, wanted, flags)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelFilesError(f"{type(error).__name__}: {error}") from error
 
 
 def _read_card(model: str, revision: str, flags: dict[str, Any]) -> tuple[ModelCard, str]:
     folder = _find_folder(model, revision)
-    tokenizer = _find_folder(flags.get("tokenizer", model), str(flags.get("tokenizer_revision", revision)))
+    tokenizer = _find_folder(flags.get("tokenizer", model), flags.get("tokenizer_revision", revision))
     tokenizer_config = _optional_json(tokenizer / "tokenizer_config.json")
     variables = _special_tokens(_optional_json(tokenizer / "special_tokens_map.json") | tokenizer_config)
     overrides = flags.get("override_generation_config", {})

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any
+
+# These stay as they were written, also a revision such as 1.10.
+_TEXTS = ("revision", "tokenizer", "tokenizer_revision", "chat_template")
 
 
 def read_flags(words: Sequence[str]) -> dict[str, Any]:
@@ -20,17 +22,15 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
         name = name.replace("-", "_")
         if name.startswith("no_") and text == "true":
             name, text = name.removeprefix("no_"), "false"
-        _set(flags, [name, *keys], _decode(text))
+        _set(flags, [name, *keys], text if name in _TEXTS else _decode(text))
     return flags
 
 
 def _decode(text: str) -> Any:
-    with suppress(ValueError):
-        value = json.loads(text)
-        # A revision such as 1.10 must stay as it was written.
-        if json.dumps(value) == text or isinstance(value, dict | list):
-            return value
-    return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _set(tree: dict[str, Any], path: list[str], value: Any) -> None:

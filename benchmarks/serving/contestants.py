@@ -1,0 +1,135 @@
+"""The serving paths under test. Each gets a fake engine core of its own."""
+
+import sys
+from base64 import b64decode
+from collections.abc import Callable
+from importlib.metadata import distribution
+from pathlib import Path
+
+from benchmarks.serving import dynamo
+from benchmarks.serving.model import SERVED_NAME
+from benchmarks.serving.processes import Stack
+from tokenyard_api import cpu
+from tokenyard_api.options import BridgeOptions, EngineServer, FrontendOptions, Options, SidecarOptions
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.link import link_secret
+
+# The packages of the light image. `make install` makes it.
+LIGHT_PYTHON = Path(sys.prefix, "light/bin/python")
+
+# Offsets from a stack's port.
+_STATUS, _LINK, _SIDECAR_STATUS, _ENGINE, _ENGINE_HTTP, _CORE = range(1, 7)
+_VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
+
+# Returns when the stack that it has started serves.
+Wait = Callable[[], None]
+
+
+def _start_core(stack: Stack, model: Path) -> list[str]:
+    """Returns the flags with which vLLM takes it for its own."""
+    port = stack.port + _CORE
+    module = [sys.executable, "-m", "benchmarks.serving.engine_core"]
+    stack.start("core", [*module, f"--model={model}", f"--handshake-port={port}"])
+    remote = ["--data-parallel-size-local=0", "--data-parallel-address=127.0.0.1"]
+    return [*remote, f"--data-parallel-rpc-port={port}"]
+
+
+def _engine_address(stack: Stack) -> str:
+    return f"127.0.0.1:{stack.port + _ENGINE}"
+
+
+def _start_vllm_rs(stack: Stack, model: Path, http_port: int) -> list[str]:
+    binary = str(distribution("vllm").locate_file("vllm/vllm-rs"))
+    flags = [
+        f"--served-model-name={SERVED_NAME}",
+        f"--port={http_port}",
+        f"--grpc-port={stack.port + _ENGINE}",
+    ]
+    stack.start(
+        "engine", [binary, "serve", str(model), *flags, *_start_core(stack, model)], _VLLM_ENVIRONMENT
+    )
+    return flags
+
+
+def _command(python: str | Path, options: Options) -> list[str]:
+    return [str(python), *options.command()[1:]]
+
+
+def _write_link_secret(folder: Path) -> str:
+    document = {"apiVersion": "tokenyard.dev/v1alpha1", "kind": "InferenceDeployment"}
+    resource = InferenceDeployment.parse(document | {"metadata": {"name": "bench"}, "spec": {"model": "a/b"}})
+    folder.mkdir(exist_ok=True)
+    for name, content in link_secret(resource)["data"].items():
+        (folder / name).write_bytes(b64decode(content))
+    return str(folder)
+
+
+def _start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: list[str]) -> Wait:
+    port, tls = stack.port, _write_link_secret(model.parent / f"link-{server}")
+    sidecar = SidecarOptions(
+        engine=_engine_address(stack),
+        engine_server=server,
+        engine_arg=tuple(flags),
+        link_port=port + _LINK,
+        status_port=port + _SIDECAR_STATUS,
+        link_tls=tls,
+    )
+    frontend = FrontendOptions(
+        served_name=SERVED_NAME,
+        workers=(f"127.0.0.1:{sidecar.link_port}",),
+        port=port,
+        status_port=port + _STATUS,
+        link_tls=tls,
+    )
+    stack.start("sidecar", _command(LIGHT_PYTHON, sidecar))
+    stack.start("frontend", _command(LIGHT_PYTHON, frontend))
+    return lambda: stack.wait_for("/status", '"phase":"Ready"', frontend.status_port)
+
+
+def _lists_the_model(stack: Stack) -> Wait:
+    return lambda: stack.wait_for("/v1/models", f'"{SERVED_NAME}"')
+
+
+def _tokenyard(stack: Stack, model: Path) -> Wait:
+    bridge = BridgeOptions(
+        model=str(model),
+        served_name=SERVED_NAME,
+        listen=_engine_address(stack),
+        termination_log=str(stack.logs / "termination.log"),
+    )
+    command = [*_command(sys.executable, bridge), "--", *_start_core(stack, model)]
+    stack.start("engine", command, _VLLM_ENVIRONMENT)
+    return _start_data_plane(stack, model, "bridge", [])
+
+
+def _tokenyard_over_vllm_rs(stack: Stack, model: Path) -> Wait:
+    return _start_data_plane(stack, model, "vllm-rs", _start_vllm_rs(stack, model, stack.port + _ENGINE_HTTP))
+
+
+def _dynamo(stack: Stack, model: Path) -> Wait:
+    _start_vllm_rs(stack, model, stack.port + _ENGINE_HTTP)
+    # Rather fail than be compared on its slow tokenizer.
+    dynamo.start(stack, _engine_address(stack), "--no-tokenizer-fallback")
+    return _lists_the_model(stack)
+
+
+def _vllm_rs(stack: Stack, model: Path) -> Wait:
+    _start_vllm_rs(stack, model, stack.port)
+    return _lists_the_model(stack)
+
+
+def _vllm_serve(stack: Stack, model: Path) -> Wait:
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), f"--port={stack.port}"]
+    command += [f"--served-model-name={SERVED_NAME}", "--disable-uvicorn-access-log"]
+    stack.start("engine", [*command, *_start_core(stack, model)], _VLLM_ENVIRONMENT)
+    return _lists_the_model(stack)
+
+
+OURS, PEER = "tokenyard", "dynamo"
+CONTESTANTS: dict[str, Callable[[Stack, Path], Wait]] = {
+    OURS: _tokenyard,
+    PEER: _dynamo,
+    "tokenyard-over-vllm-rs": _tokenyard_over_vllm_rs,
+    "vllm-rs": _vllm_rs,
+    "vllm-serve": _vllm_serve,
+}

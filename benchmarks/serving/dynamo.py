@@ -1,0 +1,54 @@
+"""The peer: NVIDIA Dynamo's frontend and sidecar, in an environment of their own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.serving.processes import Stack
+
+VERSION = "1.6.1"
+_ENVIRONMENT = Path(
+    os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tokenyard", f"dynamo-{VERSION}"
+)
+_PYTHON = str(_ENVIRONMENT / "bin/python")
+# What the two processes import. Its declared dependencies are far more.
+_NEEDS = "aiohttp certifi kubernetes>=32.0.1,<33 msgspec prometheus-client psutil pydantic<=2.13.5 pyzmq"
+_NEEDS += " redis<9 tqdm transformers typing-extensions uvloop zstandard"
+
+_SETTINGS = {
+    "HF_HUB_OFFLINE": "1",
+    "DYN_DISCOVERY_BACKEND": "file",
+    "DYN_REQUEST_PLANE": "tcp",
+    "DYN_EVENT_PLANE": "zmq",
+    **{
+        f"DYN_{part}_HOST": "127.0.0.1"
+        for part in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
+    },
+    # Its cheapest known settings.
+    "DYN_LOG": "warn,request_span=warn",
+    "DYN_TOKENIZER": "fastokens",
+    "DYN_TOKENIZER_CACHE": "0",
+}
+
+
+def install() -> None:
+    if (done := _ENVIRONMENT / ".installed").exists() and os.path.exists(_PYTHON):
+        return
+    uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
+    subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, _ENVIRONMENT], check=True)
+    pip = [uv, "pip", "install", "--quiet", "--python", _PYTHON]
+    subprocess.run([*pip, "--no-deps", f"ai-dynamo=={VERSION}", f"ai-dynamo-runtime=={VERSION}"], check=True)
+    subprocess.run([*pip, *_NEEDS.split()], check=True)
+    done.touch()
+
+
+def start(stack: Stack, engine: str, *frontend_flags: str) -> None:
+    """Only inside a network namespace. `engine` is the address of a server of vLLM's protocol."""
+    env = _SETTINGS | {"DYN_FILE_KV": tempfile.mkdtemp(prefix="discovery-", dir=stack.logs)}
+    sidecar = [_PYTHON, "-m", "dynamo.vllm.sidecar", "--grpc-endpoint", engine]
+    stack.start("sidecar", sidecar, env | {"DYN_SYSTEM_PORT": "0"})
+    frontend = [_PYTHON, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", str(stack.port)]
+    stack.start("frontend", [*frontend, *frontend_flags], env)

@@ -1,0 +1,71 @@
+"""Results as ratios and as Markdown."""
+
+import os
+import platform
+import re
+from pathlib import Path
+from statistics import median
+
+from benchmarks.serving import dynamo
+from benchmarks.serving.contestants import OURS, PEER
+from benchmarks.serving.figures import FIGURES
+from tokenyard_api.stubs import VLLM_VERSION
+
+# By figure and contestant: the parts of each run.
+Results = dict[str, dict[str, list[dict[str, float]]]]
+
+_ROLES = ("frontend", "sidecar", "engine")
+
+
+def _totals(runs: list[dict[str, float]]) -> list[float]:
+    return [sum(parts.values()) for parts in runs]
+
+
+def ratios(results: Results) -> dict[str, float]:
+    return {
+        key: round(median(_totals(runs[OURS])) / median(_totals(runs[PEER])), 3)
+        for key, runs in results.items()
+        if OURS in runs and PEER in runs
+    }
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _spread(runs: list[dict[str, float]]) -> str:
+    totals = _totals(runs)
+    return f"{_number(median(totals))} ({_number(min(totals))}–{_number(max(totals))})" if any(totals) else ""
+
+
+def _by_role(runs: list[dict[str, float]]) -> str:
+    return " + ".join(_number(median(parts[role] for parts in runs)) for role in _ROLES if role in runs[0])
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()})"
+    return f"{cores}, Python {platform.python_version()}, vLLM {VLLM_VERSION}, Dynamo {dynamo.VERSION}"
+
+
+def markdown(results: Results, names: list[str], runs: int) -> str:
+    shares, totals, parts = ratios(results), [], []
+    for key, by_name in results.items():
+        figure, share = FIGURES[key], shares.get(key)
+        verdict = "" if share is None else f"{share:.2f}{', missed' if share > figure.target else ''}"
+        cells = [_spread(by_name[name]) for name in names]
+        totals.append([f"`{key}`", figure.title, *cells, verdict, f"{figure.target:.2f}"])
+        if all(cells := [_by_role(by_name[name]) for name in names]):
+            parts.append([f"`{key}`", *cells])
+    return "\n\n".join(
+        [
+            f"Medians of {runs} interleaved runs (lowest–highest), on {_machine()}.",
+            _table(["Key", "Measures", *names, "Ratio", "Target"], totals),
+            "The CPU figures as frontend + sidecar + engine server:",
+            _table(["Key", *names], parts),
+        ]
+    )

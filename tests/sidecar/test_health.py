@@ -1,0 +1,111 @@
+"""The verdict on an engine, under a clock that the test moves."""
+
+import pytest
+
+from tokenyard_api.stubs import VLLM_VERSION
+from tokenyard_api.stubs.control_pb2 import ServerInfo
+from tokenyard_api.stubs.link_pb2 import Activity, WorkerState
+from tokenyard_worker.sidecar.engine import Observation
+from tokenyard_worker.sidecar.health import Health
+
+STARTING, READY, DRAINING, FAILED = WorkerState.Phase.values()
+LOADING = Observation(Activity(detail="Loading"), ServerInfo())
+
+
+def ready(version=VLLM_VERSION, **fields):
+    return Observation(
+        Activity(**{"ready": True, "instance": "a"} | fields), ServerInfo(engine_version=version)
+    )
+
+
+class Pod(Health):
+    def __init__(self):
+        self.now = 0
+        super().__init__(startup_timeout=1800, stall_timeout=120, clock=lambda: self.now)
+
+    def spend(self, seconds, *, each_ten=lambda: None):
+        for _ in range(seconds // 10):
+            self.now += 10
+            each_ten()
+        return self.verdict()
+
+
+@pytest.fixture
+def pod():
+    return Pod()
+
+
+def test_pulling_the_image_does_not_count_as_starting(pod):
+    assert pod.spend(3600).phase == STARTING
+    assert pod.spend(1800, each_ten=pod.container_runs).phase == STARTING
+    verdict = pod.spend(20, each_ten=pod.container_runs)
+    assert (verdict.reason, verdict.needs_restart) == ("StartupTimedOut", True)
+
+
+def test_each_start_of_a_crashing_engine_has_the_whole_time(pod):
+    for _ in range(3):
+        assert pod.spend(1700, each_ten=lambda: pod.answered(LOADING)).phase == STARTING
+        pod.not_listening()
+
+
+def test_backing_off_between_crashes_restarts_the_clock_of_an_engine_that_never_listens(pod):
+    for _ in range(3):
+        assert pod.spend(1700, each_ten=pod.container_runs).phase == STARTING
+        pod.spend(80)
+
+
+def test_an_engine_that_never_listened_gets_a_new_start_after_its_restart(pod):
+    assert pod.spend(1900, each_ten=pod.container_runs).needs_restart
+    pod.will_stop()
+    verdict = pod.spend(1800, each_ten=pod.container_runs)
+    assert (verdict.phase, verdict.reason) == (STARTING, "StartupTimedOut")
+    pod.answered(ready())
+    assert pod.verdict() == (READY, "", "")
+
+
+def test_a_restart_long_after_the_first_start_is_not_late(pod):
+    pod.spend(9000, each_ten=lambda: pod.answered(ready(steps=pod.now)))
+    assert pod.spend(1700, each_ten=lambda: pod.answered(LOADING)).phase == STARTING
+
+
+def test_a_slow_engine_with_a_long_queue_is_never_stalled(pod):
+    def one_step_in_110_seconds():
+        pod.answered(ready(running=8, waiting=5000, steps=pod.now // 110))
+        assert pod.verdict().phase == READY
+
+    pod.spend(9000, each_ten=one_step_in_110_seconds)
+
+
+@pytest.mark.parametrize("running", [0, 3])
+def test_an_engine_without_steps_is_probed_and_then_stalled(pod, running):
+    def no_step():
+        pod.answered(ready(running=running, steps=7))
+
+    pod.spend(30, each_ten=no_step)
+    assert not pod.wants_probe
+    assert pod.spend(100, each_ten=no_step).phase == READY
+    assert pod.wants_probe
+    verdict = pod.spend(10, each_ten=no_step)
+    assert (verdict.reason, verdict.needs_restart) == ("EngineStalled", True)
+    pod.progressed()
+    assert pod.verdict().phase == READY
+
+
+def test_a_frozen_server_is_stalled_sooner(pod):
+    pod.answered(ready())
+    assert pod.spend(30).phase == READY
+    assert pod.spend(10).reason == "EngineStalled"
+
+
+def test_a_drain_lasts_until_the_engine_has_gone(pod):
+    pod.answered(ready())
+    pod.will_stop()
+    assert pod.spend(20, each_ten=lambda: pod.answered(ready())).phase == DRAINING
+    pod.not_listening()
+    assert pod.verdict().phase == STARTING
+
+
+@pytest.mark.parametrize(("suffix", "phase"), [("+rocm7", READY), ("rc1", FAILED), (".post1", FAILED)])
+def test_only_the_local_part_of_the_version_may_differ(pod, suffix, phase):
+    pod.answered(ready(VLLM_VERSION + suffix))
+    assert pod.verdict().phase == phase
