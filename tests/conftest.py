@@ -7,7 +7,9 @@ pytest_plugins = [
     "tests.support.tls",
     "tests.support.vllm_rs",
     "tests.support.cluster",
+    "tests.support.operator",
     "tests.support.frontends",
+    "tests.support.vllm_serve",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -36,7 +36,7 @@ class Engine(Model):
 
     rules = (
         Rule(
-            "duration(self.startupTimeout) >= duration('1s')",
+            "!has(self.startupTimeout) || duration(self.startupTimeout) >= duration('1s')",
             lambda engine: seconds(engine.startup_timeout) >= 1,
             "startupTimeout must be at least 1s",
         ),

@@ -14,7 +14,7 @@ from tokenyard_operator.render.names import (
     roles,
     selector,
 )
-from tokenyard_operator.render.rights import check_rights
+from tokenyard_operator.render.rights import account_of, check_rights
 from tokenyard_operator.settings import Settings
 
 LINK_TLS = "/etc/tokenyard/link"
@@ -84,8 +84,7 @@ def pod(resource: InferenceDeployment, role: Role, settings: Settings, main: str
 def customize(
     base: Json, resource: InferenceDeployment, role: Role, settings: Settings, account_secrets: Sequence[str]
 ) -> Json:
-    defaults = settings.pod_templates.frontend if role == FRONTEND else settings.pod_templates.workers
-    trusted = _overlay(base, defaults)
+    trusted = _overlay(base, _defaults(role, settings))
     result = _overlay(trusted, roles(resource.spec)[role].pod_template)
     result = merge(result, {"metadata": {"labels": labels(resource, role)}, "spec": {}})
     check_rights(trusted, result, settings.allow)
@@ -99,6 +98,17 @@ def customize(
         everyone = sorted({*map(str, names), *account_secrets})
         result["spec"]["imagePullSecrets"] = [{"name": name} for name in everyone]
     return result
+
+
+def account_name(resource: InferenceDeployment, role: Role, settings: Settings) -> str:
+    """The ServiceAccount that the pod will run as."""
+    templates = (_defaults(role, settings), roles(resource.spec)[role].pod_template)
+    specs = [spec for template in templates if isinstance(spec := template.get("spec"), dict)]
+    return account_of({key: value for spec in specs for key, value in spec.items()})
+
+
+def _defaults(role: Role, settings: Settings) -> Json:
+    return settings.pod_templates.frontend if role == FRONTEND else settings.pod_templates.workers
 
 
 def _overlay(base: Json, template: Json) -> Json:

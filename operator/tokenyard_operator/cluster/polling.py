@@ -1,0 +1,95 @@
+"""What no watch tells: the state of Secrets, what frontends know of workers, and why a pod is stuck."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import aiohttp
+import msgspec
+
+from tokenyard_api.options import FRONTEND_STATUS_PORT
+from tokenyard_api.reports import FrontendReport, WorkerReport
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.cluster.api import Api
+from tokenyard_operator.decide import credentials
+from tokenyard_operator.decide.observed import Pod
+from tokenyard_operator.decide.troubles import Trouble
+from tokenyard_operator.render.names import Json, Role, roles
+from tokenyard_operator.render.pods import account_name
+from tokenyard_operator.settings import Settings
+
+# Resources that share a Secret or a ServiceAccount share one read of it for this long.
+_REUSE_SECONDS = 3
+_MAX_REPORT_BYTES = 16 * 2**20
+_REPORT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3, sock_read=3)
+
+Reports = dict[str, list[WorkerReport]]
+
+
+class Poller:
+    def __init__(self, api: Api, http: aiohttp.ClientSession, settings: Settings) -> None:
+        self._api, self._http, self._settings = api, http, settings
+        self._recent: dict[tuple[str, str, str], asyncio.Task[Json | None]] = {}
+        self._recent_since = 0.0
+
+    async def secret_troubles(self, resource: InferenceDeployment) -> dict[credentials.Need, Trouble]:
+        troubles = {}
+        for need in credentials.needs(resource, self._settings):
+            if trouble := credentials.check(need, await self._read("Secret", need.namespace, need.name)):
+                troubles[need] = trouble
+        return troubles
+
+    async def shared_pull_secret(self, resource: InferenceDeployment) -> Json | None:
+        """The chart's pull Secret, if this namespace may have it and it is sound."""
+        if need := credentials.shared_need(resource, self._settings):
+            secret = await self._read("Secret", need.namespace, need.name)
+            return None if credentials.check(need, secret) else secret
+        return None
+
+    async def account_secrets(self, resource: InferenceDeployment) -> dict[Role, list[str]]:
+        secrets = {}
+        for role in roles(resource.spec):
+            name = account_name(resource, role, self._settings)
+            account = await self._read("ServiceAccount", resource.metadata.namespace, name) or {}
+            secrets[role] = [item["name"] for item in account.get("imagePullSecrets", []) if item.get("name")]
+        return secrets
+
+    async def reports(self, frontends: Sequence[Pod], previous: Reports) -> Reports:
+        """By frontend. One that does not answer in time is taken at its last word."""
+        answers = await asyncio.gather(*(self._report(pod.address) for pod in frontends))
+        known = previous | {
+            p.name: answer for p, answer in zip(frontends, answers, strict=True) if answer is not None
+        }
+        return {pod.name: known[pod.name] for pod in frontends if pod.name in known}
+
+    async def warnings(self, namespace: str, pods: Sequence[Pod]) -> dict[str, list[tuple[str, str]]]:
+        """The reason and message of each pod's warning Events, newest first."""
+        found = {}
+        for pod in pods:
+            pages = self._api.pages(
+                "Event", namespace, fieldSelector=f"involvedObject.uid={pod.uid},type=Warning"
+            )
+            events = [event async for page in pages for event in page["items"]]
+            events.sort(key=lambda event: event.get("lastTimestamp") or "", reverse=True)
+            found[pod.name] = [(event.get("reason", ""), event.get("message", "")) for event in events]
+        return found
+
+    async def _read(self, kind: str, namespace: str, name: str) -> Json | None:
+        if time.monotonic() - self._recent_since > _REUSE_SECONDS:
+            self._recent, self._recent_since = {}, time.monotonic()
+        if (kind, namespace, name) not in self._recent:
+            self._recent[kind, namespace, name] = asyncio.create_task(self._api.get(kind, namespace, name))
+        return await asyncio.shield(self._recent[kind, namespace, name])
+
+    async def _report(self, address: str) -> list[WorkerReport] | None:
+        host = f"[{address}]" if ":" in address else address
+        url = f"http://{host}:{FRONTEND_STATUS_PORT}/status"
+        try:
+            async with self._http.get(url, timeout=_REPORT_TIMEOUT, allow_redirects=False) as response:
+                if not response.ok or not 0 < (response.content_length or 0) < _MAX_REPORT_BYTES:
+                    return None
+                report = msgspec.json.decode(await response.read(), type=FrontendReport)
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError):
+            return None
+        # The load changes all the time, and no decision depends on it.
+        return [msgspec.structs.replace(worker, running=0, waiting=0) for worker in report.workers]

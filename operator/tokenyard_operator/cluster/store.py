@@ -1,0 +1,122 @@
+"""The operator's memory of the cluster: each resource, and the objects that carry its label.
+
+kopf's watches feed it, and so do the replies to the operator's own writes, so that a pass never acts on
+anything older than what the last one wrote. Of each object it keeps only what decisions need.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tokenyard_api.resource import KIND
+from tokenyard_operator.cluster import drift
+from tokenyard_operator.cluster.api import KINDS, Api
+from tokenyard_operator.render.names import OWNER, Json
+
+OWNED_KINDS = (
+    "ConfigMap",
+    "ControllerRevision",
+    "Deployment",
+    "NetworkPolicy",
+    "Pod",
+    "PodDisruptionBudget",
+    "Service",
+)
+
+_METADATA = ("name", "namespace", "uid", "generation", "labels", "annotations", "deletionTimestamp")
+_KEPT = {
+    KIND: ("spec", "status"),
+    "ConfigMap": ("data",),
+    "ControllerRevision": ("data", "revision"),
+    "Deployment": ("status",),
+    "Pod": ("status",),
+}
+
+
+class Key(NamedTuple):
+    """Names a resource."""
+
+    namespace: str
+    name: str
+
+
+class Entry(NamedTuple):
+    body: Json
+    version: int
+    # The UID of its controller.
+    owner: str | None
+    fingerprint: str
+    edited: bool
+
+
+def entry_of(kind: str, body: Json) -> Entry:
+    meta = body["metadata"]
+    kept = {
+        "apiVersion": KINDS[kind][0],
+        "kind": kind,
+        "metadata": {k: meta[k] for k in _METADATA if k in meta},
+    }
+    kept |= {part: body[part] for part in _KEPT.get(kind, ()) if part in body}
+    owner = next((ref["uid"] for ref in meta.get("ownerReferences", []) if ref.get("controller")), None)
+    if kind in (KIND, "Pod"):
+        return Entry(kept, int(meta["resourceVersion"]), owner, "", False)
+    return Entry(kept, int(meta["resourceVersion"]), owner, drift.fingerprint(body), drift.was_edited(body))
+
+
+class Store:
+    def __init__(self, on_change: Callable[[Key], None]) -> None:
+        self._on_change = on_change
+        self._groups: dict[Key, dict[tuple[str, str], Entry]] = {}
+
+    def group(self, key: Key) -> dict[tuple[str, str], Entry]:
+        """A resource and its objects, by kind and name."""
+        return self._groups.get(key, {})
+
+    def put(self, kind: str, body: Json, own_write: bool = False) -> None:
+        key, slot = _place(kind, body)
+        old = self.group(key).get(slot)
+        if old and old.version >= int(body["metadata"]["resourceVersion"]):
+            return
+        new = self._groups.setdefault(key, {})[slot] = entry_of(kind, body)
+        if not own_write and (old is None or old._replace(version=new.version) != new):
+            self._on_change(key)
+
+    def remove(self, kind: str, body: Json) -> None:
+        key, slot = _place(kind, body)
+        old = self.group(key).get(slot)
+        if old and old.body["metadata"]["uid"] == body["metadata"]["uid"]:
+            del self._groups[key][slot]
+            if not self._groups[key]:
+                del self._groups[key]
+            self._on_change(key)
+
+    async def synchronize(self, api: Api, namespaces: Sequence[str], fill: bool) -> None:
+        """Forgets what is gone: kopf does not tell of objects that were deleted while a watch was broken.
+
+        Only the first call may `fill`. Later, a list could bring back what a watch has just removed.
+        """
+        for namespace in namespaces or [None]:
+            for kind in (*OWNED_KINDS, KIND):
+                await self._synchronize_kind(api, kind, namespace, fill)
+
+    async def _synchronize_kind(self, api: Api, kind: str, namespace: str | None, fill: bool) -> None:
+        known = [
+            entry.body
+            for key, group in self._groups.items()
+            for (entry_kind, _), entry in group.items()
+            if entry_kind == kind and namespace in (None, key.namespace)
+        ]
+        alive = set()
+        async for page in api.pages(kind, namespace, labelSelector="" if kind == KIND else OWNER):
+            for body in page["items"]:
+                alive.add(body["metadata"]["uid"])
+                if fill:
+                    self.put(kind, body)
+        for body in known:
+            if body["metadata"]["uid"] not in alive:
+                self.remove(kind, body)
+
+
+def _place(kind: str, body: Json) -> tuple[Key, tuple[str, str]]:
+    meta = body["metadata"]
+    resource = meta["name"] if kind == KIND else meta.get("labels", {}).get(OWNER, "")
+    return Key(meta["namespace"], resource), (kind, meta["name"])

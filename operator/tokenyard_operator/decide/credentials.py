@@ -1,0 +1,86 @@
+"""Which Secrets a resource needs, and whether each is sound. No message quotes a Secret's content."""
+
+import json
+from base64 import b64decode
+from typing import Literal, NamedTuple
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.decide.troubles import Cause, Trouble
+from tokenyard_operator.render.names import FRONTEND, Json, Role
+from tokenyard_operator.settings import Settings
+
+_PULL_ENTRIES = {
+    "kubernetes.io/dockerconfigjson": ".dockerconfigjson",
+    "kubernetes.io/dockercfg": ".dockercfg",
+}
+
+
+class Need(NamedTuple):
+    use: Literal["registries", "huggingFace", "objectStore", "apiKeys"]
+    namespace: str
+    name: str
+    # Entries that must each hold one word.
+    entries: tuple[str, ...] = ()
+
+    def blocks(self, role: Role) -> bool:
+        """Whether a new pod would be no use without it. Without API keys, a frontend refuses everyone."""
+        return self.use == "registries" or (self.use != "apiKeys" and role != FRONTEND)
+
+
+def shared_need(resource: InferenceDeployment, settings: Settings) -> Need | None:
+    shared = settings.pull_secret.shared_with(resource.metadata.namespace)
+    return Need("registries", settings.operator_namespace, settings.pull_secret.name) if shared else None
+
+
+def needs(resource: InferenceDeployment, settings: Settings) -> list[Need]:
+    given, here = resource.spec.credentials, resource.metadata.namespace
+    token, store, keys = given.hugging_face, given.object_store, given.api_keys
+    candidates = (
+        *(Need("registries", here, name) for name in given.registries),
+        shared_need(resource, settings),
+        token and Need("huggingFace", here, token.secret, (token.key,)),
+        store and Need("objectStore", here, store.secret, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")),
+        keys and Need("apiKeys", here, keys.secret),
+    )
+    return [need for need in candidates if isinstance(need, Need)]
+
+
+def check(need: Need, secret: Json | None) -> Trouble | None:
+    subject = f"Secret {need.namespace}/{need.name}, for credentials.{need.use},"
+    if secret is None:
+        return Trouble(Cause.SECRET_MISSING, f"{subject} does not exist")
+    data = {name: b64decode(value) for name, value in secret.get("data", {}).items()}
+    fault = _pull_fault(secret["type"], data) if need.use == "registries" else _entry_fault(need, data)
+    return Trouble(Cause.SECRET_MALFORMED, f"{subject} {fault}") if fault else None
+
+
+def _entry_fault(need: Need, data: dict[str, bytes]) -> str | None:
+    if need.use == "apiKeys" and not any(value.strip() for value in data.values()):
+        return "holds no key, so every request is refused"
+    for name in need.entries:
+        if name not in data:
+            return f"has no entry {name}"
+        if len(data[name].split()) != 1:
+            return f"must hold exactly one word in {name}"
+        # The hub's client strips the newline that `echo` leaves. Those of object stores sign it.
+        if need.use == "objectStore" and data[name] != data[name].strip():
+            return f"has a space or newline around the value of {name}"
+    return None
+
+
+def _pull_fault(kind: str, data: dict[str, bytes]) -> str | None:
+    if kind not in _PULL_ENTRIES:
+        return "must have the type kubernetes.io/dockerconfigjson"
+    try:
+        config = json.loads(data[_PULL_ENTRIES[kind]])
+        registries = config["auths"] if kind.endswith("json") else config
+        logins = [_has_login(entry) for entry in registries.values()]
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        return "is not a Docker configuration with an `auths` object of registries"
+    if any(len(name.split()) != 1 or name != name.strip() for name in registries):
+        return "names a registry with a space in it"
+    return None if any(logins) else "has no user name and password for any registry"
+
+
+def _has_login(entry: Json) -> bool:
+    return b":" in b64decode(entry.get("auth", "") + "==") or bool(entry.get("password"))

@@ -1,0 +1,129 @@
+"""Why a pod is not working, from what the scheduler, the kubelet, the sidecar and the engine said."""
+
+import re
+
+from tokenyard_api.failures import Reason, explain
+from tokenyard_operator.decide.observed import Observed, Pod, condition, moment
+from tokenyard_operator.decide.troubles import Cause, Trouble
+from tokenyard_operator.render.names import Json
+from tokenyard_operator.render.worker import ENGINE
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_REFUSED = re.compile(r"unauthorized|authoriz|authenticat|denied|forbidden|no basic auth", re.IGNORECASE)
+_NOT_FOUND = re.compile(r"not ?found|manifest unknown|invalid reference|not present", re.IGNORECASE)
+_EXTENDED_RESOURCE = re.compile(r"Insufficient [^\s/]+/")
+_VOLUME = re.compile(r"persistentvolume|volume node affinity|volume zone", re.IGNORECASE)
+# How a process ends when the kubelet stops it.
+_STOPPED = (0, 137, 143)
+# What only the sidecar can see.
+_WATCHED = (Reason.STARTUP_TIMED_OUT, Reason.ENGINE_STALLED, Reason.ENGINE_VERSION_MISMATCH)
+# The kubelet may report a pod as not ready a little after it has restarted the container.
+_REPORTING_LAG = 10
+
+
+def diagnose(pod: Pod, observed: Observed) -> Trouble | None:
+    if pod.ready or not pod.alive:
+        return None
+    warnings = observed.polled.warnings.get(pod.name, [])
+    troubles = (
+        _unscheduled(pod),
+        *(_unstarted(pod, container, warnings) for container in pod.containers),
+        _unmounted(pod, warnings),
+        *(_died(pod, container, by_itself=True) for container in pod.containers),
+        _watched(pod, observed),
+        *(_died(pod, container, by_itself=False) for container in pod.containers),
+    )
+    return next(filter(None, troubles), None)
+
+
+def progress(pod: Pod, observed: Observed) -> tuple[str, str]:
+    """The reason and message for a pod that is on its way."""
+    if detail := next((view.detail for view in observed.views(pod) if view.detail), None):
+        return "Loading", f"Pod {pod.name}: {detail}"
+    if condition(pod.body, "PodScheduled").get("status") != "True":
+        return "Starting", f"Pod {pod.name} waits for a node."
+    doing = "pulling its images" if pod.phase == "Pending" else "starting"
+    return "Starting", f"Pod {pod.name} is {doing}."
+
+
+def _unscheduled(pod: Pod) -> Trouble | None:
+    scheduled = condition(pod.body, "PodScheduled")
+    if scheduled.get("reason") != "Unschedulable":
+        return None
+    why = re.split(r"(no new claims to deallocate, )?preemption:", scheduled.get("message", ""))[0]
+    reason = Cause.UNSCHEDULABLE
+    if _VOLUME.search(why):
+        reason = Cause.VOLUME_UNAVAILABLE
+    elif _EXTENDED_RESOURCE.search(why):
+        reason = Cause.NO_GPU_FREE
+    since = moment(scheduled.get("lastTransitionTime"))
+    return Trouble(reason, f"Pod {pod.name} has no node: {why}", short_since=since)
+
+
+def _unstarted(pod: Pod, container: Json, warnings: list[tuple[str, str]]) -> Trouble | None:
+    waiting = container.get("state", {}).get("waiting", {})
+    reason, message = waiting.get("reason"), waiting.get("message", "")
+    if reason in _CREATE_FAILURES:
+        cause = Cause.SECRET_MISSING if "secret" in message.lower() else Cause.CONTAINER_FAILED
+        return Trouble(cause, f"Container {container['name']} of pod {pod.name} cannot start: {message}")
+    if reason not in _PULL_FAILURES:
+        return None
+    image = container["image"]
+    # While it backs off, an older kubelet keeps the cause only in an Event.
+    message = next(
+        (text for _, text in warnings if text.startswith(f'Failed to pull image "{image}"')), message
+    )
+    # The image's own name must not be taken for a word of the registry's.
+    words = re.sub(r'"[^"]*"|\S*/\S*', "", message)
+    cause = Cause.IMAGE_PULL_FAILED
+    if _REFUSED.search(words):
+        cause = Cause.REGISTRY_REFUSED
+    elif _NOT_FOUND.search(words) or reason == "InvalidImageName":
+        cause = Cause.IMAGE_NOT_FOUND
+    return Trouble(cause, f"Pod {pod.name} cannot pull {image}: {message}")
+
+
+def _unmounted(pod: Pod, warnings: list[tuple[str, str]]) -> Trouble | None:
+    if condition(pod.body, "PodReadyToStartContainers").get("status") == "True":
+        return None
+    for reason, message in warnings:
+        # A busy kubelet says the last, and succeeds a moment later.
+        if reason in ("FailedMount", "FailedAttachVolume") and "failed to sync" not in message:
+            since = moment(condition(pod.body, "PodScheduled").get("lastTransitionTime"))
+            return Trouble(Cause.VOLUME_UNAVAILABLE, f"Pod {pod.name}: {message}", short_since=since)
+    return None
+
+
+def _watched(pod: Pod, observed: Observed) -> Trouble | None:
+    for view in observed.views(pod):
+        if view.reason in _WATCHED:
+            return Trouble(
+                view.reason, f"Pod {pod.name}: {view.detail}", view.reason != Reason.ENGINE_STALLED
+            )
+    return None
+
+
+def _died(pod: Pod, container: Json, by_itself: bool) -> Trouble | None:
+    state = container.get("state", {})
+    death = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if not death or container.get("ready") or (death["exitCode"] == 0 and not container["restartCount"]):
+        return None
+    unready_since = moment(condition(pod.body, "Ready").get("lastTransitionTime"))
+    if "running" in state and unready_since > moment(state["running"].get("startedAt")) + _REPORTING_LAG:
+        return None  # It has worked since.
+    killed_for_memory = death.get("reason") == "OOMKilled"
+    if by_itself != (killed_for_memory or death["exitCode"] not in _STOPPED):
+        return None
+
+    reason: str
+    reason, line = explain(death.get("message") or f"it ended with exit code {death['exitCode']}")
+    if killed_for_memory:
+        reason, line = Reason.HOST_OUT_OF_MEMORY, "it was killed for using more memory than its limit"
+    elif container["name"] != ENGINE:
+        reason = Cause.CONTAINER_FAILED
+    never_worked = unready_since <= moment(death.get("startedAt")) or not death.get("startedAt")
+    looping = state.get("waiting", {}).get("reason") == "CrashLoopBackOff" and container["restartCount"] > 0
+    return Trouble(
+        reason, f"The {container['name']} of pod {pod.name} failed: {line}", never_worked or looping
+    )

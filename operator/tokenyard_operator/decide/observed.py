@@ -1,0 +1,77 @@
+"""What one pass knows of a resource."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from tokenyard_api.reports import WorkerReport
+from tokenyard_operator.decide.credentials import Need
+from tokenyard_operator.decide.troubles import Trouble
+from tokenyard_operator.render.names import REVISION, ROLE, Json, Role
+
+
+def moment(timestamp: str | None) -> float:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0.0
+
+
+def condition(body: Json, kind: str) -> Json:
+    return next((c for c in body.get("status", {}).get("conditions", []) if c["type"] == kind), {})
+
+
+class Pod:
+    def __init__(self, body: Json) -> None:
+        meta, status = body["metadata"], body.get("status", {})
+        self.body = body
+        self.name: str = meta["name"]
+        self.uid: str = meta["uid"]
+        self.role: str = meta["labels"].get(ROLE, "")
+        self.revision: str = meta["labels"].get(REVISION, "")
+        self.address: str = status.get("podIP", "")
+        self.phase: str = status.get("phase", "Pending")
+        self.containers: list[Json] = status.get("initContainerStatuses", []) + status.get(
+            "containerStatuses", []
+        )
+        self.leaving = "deletionTimestamp" in meta
+        self.alive = not self.leaving and self.phase not in ("Succeeded", "Failed")
+        self.ready = self.alive and condition(body, "Ready").get("status") == "True"
+
+    @property
+    def is_being_set_up(self) -> bool:
+        """On a node, but with containers still to start: Events may know more than its status."""
+        return self.alive and self.phase == "Pending" and bool(self.containers)
+
+
+class Polled(NamedTuple):
+    secret_troubles: dict[Need, Trouble]
+    # The pull secrets of each role's ServiceAccount.
+    account_secrets: dict[Role, list[str]]
+    # The workers that each ready frontend knows.
+    reports: dict[str, list[WorkerReport]]
+    # The reason and message of the warning Events of each pod that is being set up.
+    warnings: dict[str, list[tuple[str, str]]]
+
+
+@dataclass(frozen=True)
+class Observed:
+    now: float
+    polled: Polled
+    pods: list[Pod] = field(default_factory=list)
+    # The objects that the resource owns.
+    objects: list[Json] = field(default_factory=list)
+
+    def pods_of(self, role: str) -> list[Pod]:
+        return [pod for pod in self.pods if pod.role == role]
+
+    def find(self, kind: str, role: Role | None = None) -> list[Json]:
+        of_kind = (body for body in self.objects if body["kind"] == kind)
+        return [body for body in of_kind if body["metadata"]["labels"].get(ROLE) == role]
+
+    def views(self, pod: Pod) -> list[WorkerReport]:
+        """What each frontend that knows this worker says of it."""
+        return [w for workers in self.polled.reports.values() for w in workers if w.name == pod.name]
+
+    def routed(self, pod: Pod) -> list[WorkerReport]:
+        return [view for view in self.views(pod) if view.phase == "Ready"]
+
+    def routed_by_all(self, pod: Pod) -> bool:
+        return pod.ready and 0 < len(self.routed(pod)) == len(self.polled.reports)

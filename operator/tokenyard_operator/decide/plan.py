@@ -1,0 +1,80 @@
+"""The objects that a resource should have now, in the order in which to write them."""
+
+from typing import NamedTuple
+
+from tokenyard_api.options import PoolName
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.decide.observed import Observed
+from tokenyard_operator.decide.rollout import Rollout, roll_out
+from tokenyard_operator.render import surroundings
+from tokenyard_operator.render.config import commit_key, config_map
+from tokenyard_operator.render.deployments import deployment
+from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, roles
+from tokenyard_operator.render.preflight import preflight_pod
+from tokenyard_operator.settings import Settings
+
+
+class Plan(NamedTuple):
+    objects: list[Json]
+    # Names of Deployments to leave as they are, because there is no template to give them.
+    untouched: list[str]
+    rollouts: dict[Role, Rollout]
+    commit: str | None
+
+
+def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) -> Plan:
+    pools = {name: roll_out(resource, name, settings, observed) for name in resource.spec.pools}
+    serving_old = any(
+        not r.proven and any(p.ready for p in observed.pods_of(name)) for name, r in pools.items()
+    )
+    frontend = roll_out(resource, FRONTEND, settings, observed, keep_api=serving_old)
+    rollouts = {rollout.role: rollout for rollout in (*pools.values(), frontend)}
+
+    known = _pin_commit(resource, list(pools.values()), observed)
+    templates = [revision.template for rollout in pools.values() for revision in rollout.revisions]
+    objects = [*surroundings(resource, settings), config_map(resource, settings, templates, known)]
+    untouched: list[str] = []
+    for role, rollout in rollouts.items():
+        objects += [revision.record(resource, role) for revision in rollout.revisions]
+        if rollout.running:
+            objects.append(
+                deployment(resource, role, rollout.running.template, _awaits_dns(resource, rollout, observed))
+            )
+        else:
+            untouched += [body["metadata"]["name"] for body in observed.find("Deployment", role)]
+    for name, rollout in pools.items():
+        objects += _preflight(resource, name, rollout, observed)
+    return Plan(objects, untouched, rollouts, known.get(commit_key(resource.spec)))
+
+
+def _pin_commit(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> dict[str, str]:
+    """The first commit that a worker of the current spec resolves is the one for all later pods."""
+    known = {key: value for body in observed.find("ConfigMap") for key, value in body.get("data", {}).items()}
+    views = (view for rollout in pools for pod in rollout.updated(observed) for view in observed.routed(pod))
+    if resource.spec.from_hub and (commit := next((view.commit for view in views if view.commit), None)):
+        known.setdefault(commit_key(resource.spec), commit)
+    return known
+
+
+def _awaits_dns(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> bool:
+    """Whether old workers are to be replaced by some that the frontends cannot all reach yet.
+
+    The wait is a field of the Deployment, so a rollout stays safe while the operator is down.
+    """
+    if rollout.role == FRONTEND or rollout.running is None:
+        return False
+    alive = [pod for pod in observed.pods_of(rollout.role) if pod.alive]
+    new = [pod for pod in alive if pod.revision == rollout.running.id]
+    wanted = roles(resource.spec)[rollout.role].replicas
+    return len(new) < len(alive) and sum(map(observed.routed_by_all, new)) < wanted
+
+
+def _preflight(
+    resource: InferenceDeployment, pool: PoolName, rollout: Rollout, observed: Observed
+) -> list[Json]:
+    if not rollout.in_preflight or rollout.target is None:
+        return []
+    # One that was evicted is left out, so that it is deleted and then made anew.
+    if any(p.phase == "Failed" and p.revision == rollout.target.id for p in observed.pods_of(PREFLIGHT)):
+        return []
+    return [preflight_pod(resource, pool, rollout.target.id, rollout.target.template)]

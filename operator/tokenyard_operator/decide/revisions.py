@@ -1,0 +1,96 @@
+"""The pod templates that a role has had, each kept in a ControllerRevision.
+
+A template is rendered once for each state of the spec, and then used as it was recorded. So a new operator,
+new settings or a reordered list restart nothing, and the last template that worked is at hand for a
+rollback. Unlike a ConfigMap, a ControllerRevision is not something that a namespace's users may write.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from tokenyard_api.resource import GROUP, InferenceDeployment
+from tokenyard_operator.decide.troubles import Trouble
+from tokenyard_operator.render.merge import merge
+from tokenyard_operator.render.names import FRONTEND, REVISION, Json, Role, digest, metadata, name_of
+
+# A user changes this annotation to take up the operator's current defaults, or to retry a rollout.
+REFRESH = f"{GROUP}/refresh"
+
+_INPUTS, _VERDICT, _REASON, _FACT = (f"{GROUP}/{name}" for name in ("inputs", "verdict", "reason", "fact"))
+
+
+class Verdict(StrEnum):
+    UNTRIED = "Untried"
+    PASSED_PREFLIGHT = "PassedPreflight"
+    # A pod has been ready.
+    WORKING = "Working"
+    ROLLED_BACK = "RolledBack"
+
+
+@dataclass(frozen=True)
+class Revision:
+    template: Json
+    inputs: str
+    # The highest is the one last asked for.
+    number: int = 0
+    verdict: Verdict = Verdict.UNTRIED
+    # Why it was rolled back.
+    failure: Trouble | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.template["metadata"]["labels"][REVISION])
+
+    @classmethod
+    def of(cls, template: Json, inputs: str) -> Self:
+        return cls(merge(template, {"metadata": {"labels": {REVISION: digest(template)}}}), inputs)
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        notes = body["metadata"].get("annotations", {})
+        failure = Trouble(notes[_REASON], notes[_FACT]) if {_REASON, _FACT} <= notes.keys() else None
+        verdict = next((v for v in Verdict if v == notes.get(_VERDICT)), Verdict.UNTRIED)
+        return cls(body["data"], notes.get(_INPUTS, ""), body["revision"], verdict, failure)
+
+    def record(self, resource: InferenceDeployment, role: Role) -> Json:
+        notes = {_INPUTS: self.inputs, _VERDICT: self.verdict.value}
+        if self.failure:
+            notes |= {_REASON: str(self.failure.reason), _FACT: self.failure.safe_fact}
+        return {
+            "apiVersion": "apps/v1",
+            "kind": "ControllerRevision",
+            "metadata": metadata(resource, name_of(resource, f"{role}-{self.id}"), role)
+            | {"annotations": notes},
+            "revision": self.number,
+            "data": self.template,
+        }
+
+
+def inputs_of(resource: InferenceDeployment, role: Role) -> str:
+    """A digest of what the spec says about the model's API, a dash, and one of the rest of this role's pod.
+
+    Defaults are left out, so that a field which a later release adds changes neither.
+    """
+    spec = resource.spec.model_dump(exclude_defaults=True)
+
+    def pick(*names: str) -> Json:
+        return {name: spec[name] for name in names if name in spec}
+
+    def omit(name: str, *fields: str) -> Json:
+        return {field: value for field, value in spec.get(name, {}).items() if field not in fields}
+
+    api = pick("model", "servedName", "task", "capabilities")
+    if role == FRONTEND:
+        rest = [omit(role, "replicas", "service"), omit("credentials", "huggingFace", "objectStore")]
+    else:
+        rest = [
+            omit(role, "replicas", "rollout"),
+            omit("credentials", "apiKeys"),
+            pick("revision", "engine", "cache"),
+        ]
+    return f"{digest(api)}-{digest([rest, resource.metadata.annotations.get(REFRESH)])}"
+
+
+def same_api(inputs: str, other: str) -> bool:
+    return inputs.partition("-")[0] == other.partition("-")[0]

@@ -1,0 +1,93 @@
+"""What can be wrong, and what to do about it. docs/status.md has the same list."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tokenyard_api.failures import Reason
+
+
+class Cause(StrEnum):
+    """Beside those that an engine names itself, in `failures.Reason`."""
+
+    SECRET_MISSING = "SecretMissing"
+    SECRET_MALFORMED = "SecretMalformed"
+    REGISTRY_REFUSED = "RegistryRefused"
+    IMAGE_NOT_FOUND = "ImageNotFound"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    NO_GPU_FREE = "NoGpuFree"
+    UNSCHEDULABLE = "Unschedulable"
+    QUOTA_EXCEEDED = "QuotaExceeded"
+    POD_SECURITY_REFUSED = "PodSecurityRefused"
+    POD_TEMPLATE_REFUSED = "PodTemplateRefused"
+    OBJECT_REFUSED = "ObjectRefused"
+    NAME_TAKEN = "NameTaken"
+    VOLUME_UNAVAILABLE = "VolumeUnavailable"
+    CONTAINER_FAILED = "ContainerFailed"
+    CAPABILITY_MISSING = "CapabilityMissing"
+    INVALID_SPEC = "InvalidSpec"
+
+
+ADVICE: dict[str, str] = {
+    Cause.SECRET_MISSING: "Create it.",
+    Cause.SECRET_MALFORMED: "Correct it.",
+    Cause.REGISTRY_REFUSED: "Check the image's name, and list a pull Secret in credentials.registries.",
+    Cause.IMAGE_NOT_FOUND: "Check engine.image, or the chart's images.",
+    Cause.IMAGE_PULL_FAILED: "Check that the node can reach the registry.",
+    Cause.NO_GPU_FREE: "Free or add a GPU, or lower the pool's gpus or replicas.",
+    Cause.UNSCHEDULABLE: "Add capacity, or change the pod's resources, node selector or tolerations.",
+    Cause.QUOTA_EXCEEDED: "Raise the namespace's ResourceQuota, or fit the pod's resources to it.",
+    Cause.POD_SECURITY_REFUSED: "Change the pod template, or the namespace's Pod Security level.",
+    Cause.POD_TEMPLATE_REFUSED: "Change podTemplate.",
+    Cause.OBJECT_REFUSED: "Correct the field that it names.",
+    Cause.NAME_TAKEN: "Delete it, or give this resource another name.",
+    Cause.VOLUME_UNAVAILABLE: "Create the volume. A claim for pods on several nodes must be ReadWriteMany.",
+    Cause.CONTAINER_FAILED: "Read the container's log.",
+    Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
+    Cause.INVALID_SPEC: "Correct it, and check that the CRD is this operator's.",
+    Reason.MODEL_NOT_FOUND: "Check model and revision. A private model needs credentials.",
+    Reason.MODEL_GATED: "Accept its terms on the hub, and give a token in credentials.huggingFace.",
+    Reason.BAD_ENGINE_FLAG: "Correct args, or the parser's name.",
+    Reason.HOST_OUT_OF_MEMORY: "Raise the container's memory limit.",
+    Reason.GPU_OUT_OF_MEMORY: "Use more gpus or a quantized model, or lower --gpu-memory-utilization.",
+    Reason.CONTEXT_TOO_LONG: "Lower --max-model-len in engine.args.",
+    Reason.STARTUP_TIMED_OUT: "Raise engine.startupTimeout, or keep the weights in a cache.",
+    Reason.ENGINE_VERSION_MISMATCH: "Use an engine.image with the version of vLLM that it names.",
+    Reason.ENGINE_STALLED: "It is restarted. If that happens again, read the engine's log.",
+    Reason.ENGINE_CRASHED: "Read the rest with kubectl logs --previous.",
+}
+
+_MAX_FACT = 1000
+# Hub tokens, passwords in URLs, and the signatures of download links.
+_SECRETS = re.compile(
+    r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)|(?i:(?<=signature=)|(?<=credential=))[^&\s]+"
+)
+
+
+@dataclass(frozen=True)
+class Trouble:
+    reason: str
+    fact: str
+    # False if it is likely to pass by itself, like the first crash of a pod that had been working.
+    stalls: bool = True
+    # Since when, for a lack of room, which a pod that is shutting down may end.
+    short_since: float | None = None
+    advice: str = ""
+
+    @property
+    def safe_fact(self) -> str:
+        return _SECRETS.sub("[hidden]", " ".join(self.fact.split()))[:_MAX_FACT]
+
+    @property
+    def message(self) -> str:
+        return f"{self.safe_fact.rstrip('.')}. {self.advice or ADVICE.get(self.reason, '')}".strip()
+
+
+def refusal(subject: str, message: str, since: float | None = None) -> Trouble:
+    """The API server would not take an object."""
+    fact = f"{subject} was refused: {message}"
+    if "violates PodSecurity" in message:
+        return Trouble(Cause.POD_SECURITY_REFUSED, fact)
+    if "exceeded quota" in message or "failed quota" in message:
+        return Trouble(Cause.QUOTA_EXCEEDED, fact, short_since=since)
+    return Trouble(Cause.OBJECT_REFUSED, fact)

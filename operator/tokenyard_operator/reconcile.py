@@ -1,0 +1,191 @@
+"""The loop: one task for each resource, which observes, plans, writes and reports.
+
+It is level-triggered. A change in the store wakes it at once, and a timer wakes it to poll what cannot be
+watched. If nothing that it knows has changed, it goes back to sleep without planning.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from tokenyard_api.resource import KIND, InferenceDeployment, InvalidResource
+from tokenyard_api.resource.status import Status
+from tokenyard_operator.cluster.api import Api, ApiFailure
+from tokenyard_operator.cluster.polling import Poller
+from tokenyard_operator.cluster.store import Key, Store
+from tokenyard_operator.cluster.writer import NameTaken, Writer
+from tokenyard_operator.decide.events import event_for
+from tokenyard_operator.decide.observed import Observed, Pod, Polled, condition
+from tokenyard_operator.decide.plan import Plan, plan
+from tokenyard_operator.decide.status import assess, assess_invalid
+from tokenyard_operator.decide.troubles import Cause, Trouble, refusal
+from tokenyard_operator.render.names import FRONTEND, Json
+from tokenyard_operator.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Pace(NamedTuple):
+    """Seconds between polls of Secrets and Events, between polls of frontends, and between full passes."""
+
+    poll: float
+    reports: float
+    replan: float
+
+
+SETTLED = Pace(poll=8, reports=60, replan=300)
+UNSETTLED = Pace(poll=2, reports=0, replan=30)
+# Something outside our watches may lift a refusal at any time.
+REFUSED = Pace(poll=5, reports=0, replan=0)
+# Changes come in bursts.
+_DEBOUNCE = 0.2
+_RETRY = 3
+# How often to look whether our own Secrets are still there.
+_SECRETS_RECHECK = 240
+_CONCURRENT_PASSES = 8
+
+
+class Operator:
+    def __init__(self, api: Api, poller: Poller, settings: Settings) -> None:
+        self.api, self.poller, self.settings = api, poller, settings
+        self.store = Store(self._changed)
+        self.turn = asyncio.Semaphore(_CONCURRENT_PASSES)
+        self.started = asyncio.Event()
+        self._loops: dict[Key, Loop] = {}
+
+    async def start(self) -> None:
+        """No loop runs until the store is full, or it would take running pods for missing ones."""
+        await self.store.synchronize(self.api, self.settings.namespaces, fill=True)
+        self.started.set()
+
+    def _changed(self, key: Key) -> None:
+        entry = self.store.group(key).get((KIND, key.name))
+        meta = entry.body["metadata"] if entry else {}
+        uid = None if "deletionTimestamp" in meta else meta.get("uid")
+        if key in self._loops and self._loops[key].uid != uid:
+            self._loops.pop(key).task.cancel()
+        if uid and key not in self._loops:
+            self._loops[key] = Loop(self, key, uid)
+        if uid:
+            self._loops[key].changed.set()
+
+
+class Loop:
+    def __init__(self, operator: Operator, key: Key, uid: str) -> None:
+        self._operator, self._key, self.uid = operator, key, uid
+        self._writer = Writer(operator.api, operator.store, key, uid)
+        self._log = logging.LoggerAdapter(log, {"resource": "/".join(key)})
+        self._resource: InferenceDeployment | None = None
+        self._pace = UNSETTLED
+        self._polled = Polled({}, {}, {}, {})
+        self._shared_pull: Json | None = None
+        self._reports_due = self._replan_due = self._secrets_due = 0.0
+        self.changed = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        await self._operator.started.wait()
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._pace.poll * random.uniform(0.8, 1.0)):
+                    await self.changed.wait()
+                await asyncio.sleep(_DEBOUNCE)
+            try:
+                await self._step()
+                continue
+            except ApiFailure as failure:
+                self._log.warning("will try again: %s", failure)
+            except Exception:
+                self._log.exception("will try again")
+            await asyncio.sleep(_RETRY)
+            self.changed.set()
+
+    async def _step(self) -> None:
+        changed = self.changed.is_set()
+        self.changed.clear()
+        body = self._body()
+        if changed or self._resource is None:
+            try:
+                self._resource = InferenceDeployment.parse(body)
+            except InvalidResource as error:
+                self._resource = None
+                await self._report(body, assess_invalid(body, str(error), time.time()))
+                return
+        if await self._poll(self._resource, changed) or changed or time.monotonic() >= self._replan_due:
+            async with self._operator.turn:
+                await self._reconcile()
+
+    def _body(self) -> Json:
+        return self._operator.store.group(self._key)[KIND, self._key.name].body
+
+    def _pods(self) -> list[Pod]:
+        group = self._operator.store.group(self._key)
+        return [Pod(entry.body) for (kind, _), entry in sorted(group.items()) if kind == "Pod"]
+
+    def _observe(self) -> Observed:
+        owned = [
+            entry.body for entry in self._operator.store.group(self._key).values() if entry.owner == self.uid
+        ]
+        return Observed(time.time(), self._polled, self._pods(), owned)
+
+    async def _poll(self, resource: InferenceDeployment, changed: bool) -> bool:
+        """Whether there is any news."""
+        poller, before = self._operator.poller, self._polled
+        reports, warnings = before.reports, before.warnings
+        if changed or time.monotonic() >= self._reports_due:
+            pods = self._pods()
+            reports = await poller.reports([p for p in pods if p.role == FRONTEND and p.ready], reports)
+            warnings = await poller.warnings(self._key.namespace, [p for p in pods if p.is_being_set_up])
+            self._reports_due = time.monotonic() + self._pace.reports
+        troubles, accounts = await poller.secret_troubles(resource), await poller.account_secrets(resource)
+        shared_pull = await poller.shared_pull_secret(resource)
+        self._polled = Polled(troubles, accounts, reports, warnings)
+        rotated, self._shared_pull = shared_pull != self._shared_pull, shared_pull
+        if rotated:
+            self._secrets_due = 0
+        return rotated or self._polled != before
+
+    async def _reconcile(self) -> None:
+        body = self._body()
+        resource = InferenceDeployment.parse(body)
+        if self._resource is None or resource.metadata != self._resource.metadata:
+            return  # It was edited during the poll, which has woken the loop again.
+        wanted = plan(resource, self._operator.settings, self._observe())
+        refused = None if resource.spec.paused else await self._write(resource, wanted)
+        await self._report(body, assess(resource, wanted, self._observe(), refused))
+
+        busy = any(
+            condition(self._body(), kind).get("status") == "True" for kind in ("Reconciling", "Stalled")
+        )
+        self._pace = REFUSED if refused else UNSETTLED if busy else SETTLED
+        self._replan_due = time.monotonic() + self._pace.replan
+        self._reports_due = min(self._reports_due, time.monotonic() + self._pace.reports)
+
+    async def _write(self, resource: InferenceDeployment, wanted: Plan) -> Trouble | None:
+        try:
+            if time.monotonic() >= self._secrets_due:
+                await self._writer.keep_secrets(resource, self._shared_pull)
+                if not self._operator.settings.pull_secret.shared_with(self._key.namespace):
+                    await self._writer.withdraw_pull_secret(resource)
+                self._secrets_due = time.monotonic() + _SECRETS_RECHECK
+            return await self._writer.converge(wanted.objects, wanted.untouched)
+        except NameTaken as taken:
+            return Trouble(Cause.NAME_TAKEN, str(taken))
+        except ApiFailure as failure:
+            if failure.is_refusal:
+                return refusal("A Secret", failure.message)
+            raise
+
+    async def _report(self, body: Json, status: Status) -> None:
+        document = status.model_dump(exclude_defaults=True)
+        if document == body.get("status"):
+            return
+        # The Event first: after a crash between the two, it is better repeated than lost.
+        if event := event_for(body, document, time.time()):
+            self._log.info("%s: %s", event["reason"], event["message"])
+            with suppress(ApiFailure):
+                await self._operator.api.create(event)
+        await self._writer.write_status(body, document)

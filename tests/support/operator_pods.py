@@ -1,0 +1,118 @@
+"""Stands in for the kubelet and the frontends on a control plane: `python -m THIS API_SOCKET`.
+
+It marks the operator's pods as running, and answers for each resource's frontends on a loopback address
+of its own. The pod annotation `pretend` says how an engine behaves: `loading`, `crash` (after passing a
+preflight), `unknown` (ready, but no frontend has found it), or, by default, ready at once.
+"""
+
+import asyncio
+import json
+import os
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from itertools import count
+
+import aiohttp
+from aiohttp import web
+
+from tokenyard_api.options import FRONTEND_STATUS_PORT
+from tokenyard_operator.render.names import OWNER, PREFLIGHT, ROLE
+
+SCHEDULER = "pretend"
+CAPABILITIES = {"tasks": ["generate"], "tokenizer": "frontend", "resume": True}
+
+
+def pretence(pod):
+    return pod["metadata"].get("annotations", {}).get("pretend")
+
+
+def pod_status(pod, address):
+    if pod["metadata"]["labels"][ROLE] == PREFLIGHT:
+        return {"phase": "Succeeded"}
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    ready = pretence(pod) not in ("loading", "crash")
+    state = {"running": {"startedAt": now}}
+    if pretence(pod) == "crash":
+        state = {"terminated": {"exitCode": 1, "message": "ValueError: pretended", "startedAt": now}}
+    container = {field: pod["spec"]["containers"][0][field] for field in ("name", "image")}
+    return {
+        "phase": "Running",
+        "podIP": address,
+        "conditions": [
+            {"type": "PodScheduled", "status": "True"},
+            {"type": "Ready", "status": str(ready), "lastTransitionTime": now},
+        ],
+        "containerStatuses": [container | {"imageID": "", "ready": ready, "restartCount": 0, "state": state}],
+    }
+
+
+def worker_report(pod):
+    name = pod["metadata"]["name"]
+    if pretence(pod):
+        return {"name": name, "phase": "Starting", "detail": "loading weights"}
+    # Each pod resolves another commit, as if the branch moved all the time.
+    return {"name": name, "phase": "Ready", "commit": f"of-{name}", "capabilities": CAPABILITIES}
+
+
+class Kubelet:
+    def __init__(self, api):
+        self.api = api
+        self.addresses = {}
+        self.numbers = count(1)
+        self.workers = defaultdict(dict)
+
+    async def run(self):
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                with suppress(aiohttp.ClientError):
+                    async with self.api.get(
+                        "/api/v1/pods", params={"watch": 1, "labelSelector": OWNER}
+                    ) as events:
+                        async for line in events.content if events.ok else aiohttp.EMPTY_PAYLOAD:
+                            await self.see(json.loads(line), tasks)
+                await asyncio.sleep(0.5)
+
+    async def see(self, event, tasks):
+        pod = event["object"]
+        if event["type"] == "ERROR" or pod["spec"]["schedulerName"] != SCHEDULER:
+            return
+        meta = pod["metadata"]
+        resource = meta["namespace"], meta["labels"][OWNER]
+        if event["type"] == "DELETED":
+            self.workers[resource].pop(meta["name"], None)
+            return
+        if meta["labels"][ROLE] == "workers" and pretence(pod) != "unknown":
+            self.workers[resource][meta["name"]] = worker_report(pod)
+        if pod["status"]["phase"] == "Pending":
+            tasks.create_task(self.start(meta, pod_status(pod, await self.address(resource))))
+
+    async def start(self, meta, status):
+        path = f"/api/v1/namespaces/{meta['namespace']}/pods/{meta['name']}/status"
+        headers = {"Content-Type": "application/merge-patch+json"}
+        with suppress(aiohttp.ClientError):
+            async with self.api.patch(path, json={"status": status}, headers=headers) as response:
+                await response.read()
+
+    async def address(self, resource):
+        if resource not in self.addresses:
+            high, low = divmod(next(self.numbers), 250)
+            address = self.addresses[resource] = f"127.{1 + os.getpid() % 250}.{high}.{low + 1}"
+            server = web.Server(partial(self.answer, resource))
+            await asyncio.get_running_loop().create_server(server, address, FRONTEND_STATUS_PORT)
+        return self.addresses[resource]
+
+    async def answer(self, resource, _request):
+        return web.json_response({"workers": list(self.workers[resource].values())})
+
+
+async def main(socket):
+    connector, patient = aiohttp.UnixConnector(socket, limit=16), aiohttp.ClientTimeout()
+    async with aiohttp.ClientSession("http://localhost", connector=connector, timeout=patient) as api:
+        await Kubelet(api).run()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))
