@@ -34,11 +34,11 @@ test: lint
 # Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
 test-kind: $(INSTALLED)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/kind
-	$(BIN)/uv pip install --quiet --python .venv/kind --editable '.[dev,kind]'
-	.venv/kind/bin/pytest tests/e2e/test_cluster.py -k mock --kind
+	$(BIN)/uv pip install --quiet --python .venv/kind --editable '.[dev,kind,light]'
+	KIND_VERSION=v0.30.0 .venv/kind/bin/pytest --kind tests/e2e tests/cli -m node -k "not vllm"
 
 test-worker-image: $(INSTALLED)
-	$(BIN)/pytest tests/e2e/test_cluster.py -k worker_image --worker-image
+	$(BIN)/pytest --worker-image tests/e2e/test_worker_image.py
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.serving

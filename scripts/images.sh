@@ -16,5 +16,6 @@ for name in ${IMAGES:-operator worker}; do
   # shellcheck disable=SC2086 # These variables hold several words.
   $BUILDER build --file "Dockerfile.$name" --tag "$image" ${base:+--build-arg "BASE=$base"} ${BUILD_FLAGS:-} .
   $BUILDER push "$image"
-  echo "Pushed $image"
 done
+echo "Point the chart at them: --set images.light=$REGISTRY/tokenyard-operator:$TAG" \
+  "--set images.worker=$REGISTRY/tokenyard-worker:$TAG"

@@ -52,7 +52,12 @@ def _with_uv_credentials(name: str, url: str) -> str:
 
 def _uv_indexes() -> Iterator[tuple[str, bool]]:
     """Each URL, and whether it replaces the public index."""
-    variables = {"UV_INDEX": False, "UV_EXTRA_INDEX_URL": False, "UV_DEFAULT_INDEX": True, "UV_INDEX_URL": True}
+    variables = {
+        "UV_INDEX": False,
+        "UV_EXTRA_INDEX_URL": False,
+        "UV_DEFAULT_INDEX": True,
+        "UV_INDEX_URL": True,
+    }
     for variable, is_main in variables.items():
         for entry in os.environ.get(variable, "").split():
             named = re.fullmatch(r"([\w.-]+)=(.+)", entry)

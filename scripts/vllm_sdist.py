@@ -11,10 +11,11 @@ import tempfile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import indexes
 import requests
-from project import VLLM_SDIST_SHA256, VLLM_VERSION
 from pypi_simple import PYPI_SIMPLE_ENDPOINT, NoSuchProjectError, PyPISimple
+
+import indexes
+from project import VLLM_SDIST_SHA256, VLLM_VERSION
 
 FILENAME = f"vllm-{VLLM_VERSION}.tar.gz"
 LOCAL_FILE = "TOKENYARD_VLLM_SDIST"

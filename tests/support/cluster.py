@@ -7,12 +7,13 @@ import ctypes
 import json
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ from tests.support.processes import eventually, require
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "scripts/cluster"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kind", action="store_true", help="use a kind cluster as the node")
+    parser.addoption("--worker-image", action="store_true", help="also build and run Dockerfile.worker")
 
 
 def run(*command, input=None, check=True, **options):
@@ -105,10 +111,10 @@ class Node(Cluster):
             finally:
                 _join_namespace(outside)
 
-    def wait_ready(self, name, namespace="default"):
+    def wait_ready(self, name, namespace="default", timeout="10m"):
         waited = self.run(
             *("kubectl", "wait", "-n", namespace, f"inferencedeployment/{name}"),
-            *("--for=condition=Ready", "--timeout=600s"),
+            *("--for=condition=Ready", f"--timeout={timeout}"),
             check=False,
         )
         assert waited.returncode == 0, self.kubectl("describe", "-n", namespace, "inferencedeployments,pods")
@@ -117,6 +123,36 @@ class Node(Cluster):
 def _join_namespace(file):
     if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
         raise OSError(ctypes.get_errno(), "setns failed")
+
+
+class KindNode(Node):
+    """On Linux, where the address of kind's container is within reach. It has no registry and no vLLM."""
+
+    def url(self, service, namespace="default", port=8000):
+        name = f"{service}-from-host"
+        self.kubectl("expose", "-n", namespace, "service", service, "--type=NodePort", f"--name={name}")
+        (exposed,) = self.get("service", name, namespace=namespace)["spec"]["ports"]
+        address = self.get("nodes")["items"][0]["status"]["addresses"][0]["address"]
+        return f"http://{address}:{exposed['nodePort']}"
+
+    def network(self):
+        return nullcontext()
+
+
+@pytest.fixture(scope="session")
+def kind_node(kind_cluster, cluster_tools, tmp_path_factory):
+    """`kind_cluster` comes from pytest-kind."""
+    node, image = KindNode(tmp_path_factory.mktemp("kind")), "tokenyard-operator:kind"
+    shutil.copy(kind_cluster.kubeconfig_path, node.kubeconfig)
+    settings = shlex.join([f"KUBECONFIG={node.kubeconfig}", f"PATH={cluster_tools}"])
+    (node.state / "enter").write_text(f'#!/bin/sh\nexec env {settings} "$@"\n')
+    (node.state / "enter").chmod(0o755)
+    (node.state / "image").write_text(image)
+    run("docker", "build", "--file", ROOT / "Dockerfile.operator", "--tag", image, ROOT)
+    kind_cluster.load_docker_image(image)
+    chart = ("tokenyard", ROOT / "charts/tokenyard", "-n", "tokenyard", "--create-namespace")
+    node.helm("upgrade", "--install", *chart, f"--set=images.light={image}", "--wait")
+    return node
 
 
 @contextmanager
@@ -155,7 +191,10 @@ def image_tools():
 
 @pytest.fixture(scope="session")
 def node(request):
-    """What `make cluster` gives. With `--kind`, a kind cluster takes its place."""
+    """What `make cluster` gives."""
+    if request.config.getoption("--kind"):
+        yield request.getfixturevalue("kind_node")
+        return
     if state := os.environ.get("TOKENYARD_TEST_NODE"):
         yield Node(state)
         return

@@ -1,0 +1,3 @@
+from tokenyard_cli.main import app
+
+app(prog_name="tokenyard")

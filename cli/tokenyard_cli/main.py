@@ -1,0 +1,156 @@
+"""The commands and their options. The work is done in the modules beside this one."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tokenyard_api.options import HTTP_PORT
+from tokenyard_cli import documents, rendering, validation
+from tokenyard_cli import status as reporting
+from tokenyard_cli.chat import Conversation
+from tokenyard_cli.errors import Failure
+from tokenyard_cli.kubectl import RESOURCE, Kubectl
+from tokenyard_cli.terminal import note, out
+
+app = typer.Typer(
+    help="Serve language models with vLLM, on Kubernetes or on this machine.",
+    epilog="Exit codes: 0 done; 1 invalid, not ready or refused; 2 wrong usage; 3 cluster or server unreachable.",
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    # A traceback must not show variables, which may hold Secrets.
+    pretty_exceptions_enable=False,
+)
+
+
+def _deployment_names(context: typer.Context) -> list[str]:
+    kubectl = Kubectl(*(context.params.get(name) for name in ("namespace", "context", "kubeconfig")))
+    with suppress(Failure):
+        return [item["metadata"]["name"] for item in kubectl.get(RESOURCE, "--request-timeout=3s")["items"]]
+    return []
+
+
+Files = Annotated[list[Path], Argument(help="YAML or JSON files; - is standard input.", allow_dash=True)]
+Values = Annotated[Path | None, Option(help="The chart's values, as from `helm get values -o yaml`.")]
+Name = Annotated[str, Argument(help="An InferenceDeployment.", autocompletion=_deployment_names)]
+Namespace = Annotated[str | None, Option("--namespace", "-n", help="As for kubectl.")]
+Context = Annotated[str | None, Option(help="As for kubectl.")]
+Kubeconfig = Annotated[Path | None, Option(help="As for kubectl.")]
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        note(failure, "red")
+        raise typer.Exit(failure.exit_code) from None
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("tokenyard"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@_exit_codes()
+def validate(files: Files, values: Values = None) -> None:
+    """Check resources as the API server would, without a cluster."""
+    settings = rendering.read_settings(values)
+    for document, resource in validation.resources([d for file in files for d in documents.read(file)]):
+        out.print(f"{document.locate()}: {resource.metadata.name} is valid", soft_wrap=True)
+        try:
+            rendering.objects(document, resource, settings)
+        except Failure as refusal:
+            note(f"{refusal} (the API server accepts this, and the operator then reports it)", "yellow")
+
+
+@app.command()
+@_exit_codes()
+def render(files: Files, values: Values = None) -> None:
+    """Print the objects that the operator would apply, except its Secrets."""
+    settings = rendering.read_settings(values)
+    found = validation.resources([d for file in files for d in documents.read(file)])
+    sys.stdout.write(rendering.to_yaml([o for each in found for o in rendering.objects(*each, settings)]))
+
+
+@app.command()
+@_exit_codes()
+def up(
+    file: Annotated[Path, Argument(help="A resource, and any Secrets that it names.", allow_dash=True)],
+    port: Annotated[int, Option(min=1, max=65535, help="The API's port on 127.0.0.1.")] = HTTP_PORT,
+    name: Annotated[str | None, Option(help="Which resource, if the file has several.")] = None,
+    logs: Annotated[Path | None, Option(file_okay=False, help="A folder for the processes' logs.")] = None,
+) -> None:
+    """Run a resource as processes on this machine, until Ctrl-C."""
+    if not all(map(find_spec, ("aiohttp", "cryptography", "grpc", "tokenizers"))):
+        raise Failure("`up` needs more packages: install Tokenyard with its `all` extra.")
+    # Imported late, so that the other commands need no extra.
+    from tokenyard_cli.up.run import serve
+
+    serve(documents.read(file), name, port, logs)
+
+
+@app.command()
+@_exit_codes()
+def status(
+    name: Name,
+    watch: Annotated[bool, Option("--watch", "-w", help="Keep showing changes, until Ctrl-C.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show pools, pods and capabilities, and the cause of any trouble. Exits with 1 unless Ready."""
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    if watch:
+        reporting.watch(kubectl, name)
+    snapshot = reporting.Snapshot.take(kubectl, name)
+    out.print(reporting.view(snapshot))
+    raise typer.Exit(0 if snapshot.ready else 1)
+
+
+@app.command()
+@_exit_codes()
+def chat(
+    name: Annotated[
+        str, Argument(help="An InferenceDeployment, or a URL.", autocompletion=_deployment_names)
+    ],
+    prompt: Annotated[str | None, Argument(help="One message. Without it, standard input is read.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    model: Annotated[str | None, Option(help="By default, the first that the deployment lists.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The limit for each answer.")] = None,
+    api_key: Annotated[str | None, Option(envvar="TOKENYARD_API_KEY", help="Prefer the variable.")] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Talk to a deployment, through a port-forward that lasts as long as the chat."""
+    with ExitStack() as stack:
+        if name.startswith(("http://", "https://")):
+            url = name.rstrip("/").removesuffix("/v1")
+        else:
+            kubectl = Kubectl(namespace, context, kubeconfig)
+            reporting.Snapshot.take(kubectl, name).require_available()
+            url = stack.enter_context(kubectl.forward(name, HTTP_PORT))
+        opening = [{"role": "system", "content": system}] if system else []
+        conversation = Conversation(url, api_key, model, max_tokens, opening)
+        if prompt is None and sys.stdin.isatty():
+            conversation.converse()
+        else:
+            conversation.ask(sys.stdin.read() if prompt is None else prompt)

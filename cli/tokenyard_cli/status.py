@@ -1,0 +1,148 @@
+"""Shows what the operator reports about a deployment, beside its pods."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from tokenyard_api.resource.status import Condition, Status
+from tokenyard_cli.errors import Failure
+from tokenyard_cli.kubectl import Kubectl
+from tokenyard_cli.terminal import out, printable
+from tokenyard_operator.render.names import OWNER, ROLE, Json
+
+_POLL_SECONDS = 2
+# The conditions that say what is wrong, the most telling first, each with the status that means trouble.
+_TROUBLE = {
+    "Stalled": "True",
+    "CredentialsReady": "False",
+    "WorkersReady": "False",
+    "FrontendReady": "False",
+    "CapabilitiesMet": "False",
+    "Ready": "False",
+}
+
+
+@dataclass
+class Snapshot:
+    name: str
+    model: str
+    generation: int
+    status: Status
+    pods: list[tuple[object, ...]]
+
+    @classmethod
+    def take(cls, kubectl: Kubectl, name: str) -> Self:
+        resource = kubectl.deployment(name)
+        pods = kubectl.get("pods", f"--selector={OWNER}={name}")["items"]
+        status = Status.model_validate(resource.get("status", {}))
+        generation = resource["metadata"]["generation"]
+        return cls(name, resource["spec"]["model"], generation, status, [_pod_row(pod) for pod in pods])
+
+    def holds(self, kind: str) -> bool:
+        return any(c.type == kind and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def current(self) -> bool:
+        return self.status.observed_generation == self.generation
+
+    @property
+    def ready(self) -> bool:
+        return self.current and self.holds("Ready")
+
+    def troubles(self) -> list[Condition]:
+        """Each message once, although several conditions may carry it."""
+        by_message: dict[str, Condition] = {}
+        for kind, bad in _TROUBLE.items():
+            for condition in self.status.conditions:
+                if (condition.type, condition.status) == (kind, bad):
+                    by_message.setdefault(condition.message, condition)
+        return list(by_message.values())
+
+    def require_available(self) -> None:
+        if not self.holds("Available"):
+            causes = [f"{condition.reason}: {condition.message}" for condition in self.troubles()]
+            raise Failure("\n".join([f"{self.name} cannot answer yet.", *causes]))
+
+
+def _pod_row(pod: Json) -> tuple[object, ...]:
+    meta, status = pod["metadata"], pod["status"]
+    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    restarts = sum(container["restartCount"] for container in containers)
+    state = "Terminating" if "deletionTimestamp" in meta else _pod_state(status, containers)
+    return meta["name"], meta["labels"].get(ROLE), state, restarts, pod["spec"].get("nodeName", "")
+
+
+def _pod_state(status: Json, containers: list[Json]) -> str:
+    if containers and all(container["ready"] for container in containers):
+        return "Ready"
+    states = [state for container in containers for state in container["state"].values()]
+    reasons = [part["reason"] for part in (*states, *status.get("conditions", [])) if "reason" in part]
+    return str(next(iter(reasons), status["phase"])).replace("ContainersNotReady", "Not ready")
+
+
+def _headline(snapshot: Snapshot) -> Text:
+    if not snapshot.current:
+        state, style = "waiting for the operator to see the latest change; is it running?", "yellow"
+    elif snapshot.ready:
+        state, style = "Ready", "green"
+    else:
+        state, style = ("Stalled", "red") if snapshot.holds("Stalled") else ("Not ready", "yellow")
+        state += ", still serving" if snapshot.holds("Available") else ""
+    return Text(f"{snapshot.name}: {state}", f"bold {style}")
+
+
+def _table(rows: list[tuple[Any, ...]], *headers: str) -> Table:
+    table = Table(*headers, box=None, pad_edge=False, show_header=bool(headers))
+    for row in rows:
+        table.add_row(*(Text(printable(cell), overflow="fold") for cell in row))
+    return table
+
+
+def _facts(snapshot: Snapshot) -> list[tuple[str, str]]:
+    status = snapshot.status
+    advertised = status.capabilities.model_dump() if status.capabilities else {}
+    abilities = [
+        name if value is True else f"{name}={'+'.join(value) if isinstance(value, list) else value}"
+        for name, value in advertised.items()
+        if value
+    ]
+    facts = {
+        "Model": snapshot.model,
+        "Commit": status.commit,
+        "URL": status.url,
+        "vLLM": status.engine_version,
+        "Capabilities": ", ".join(abilities),
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def view(snapshot: Snapshot) -> RenderableType:
+    parts: list[RenderableType] = [_headline(snapshot)]
+    parts += [
+        Text.assemble((printable(c.reason), "bold"), ": ", printable(c.message)) for c in snapshot.troubles()
+    ]
+    parts += ["", _table(_facts(snapshot))]
+    if pools := [(pool.name, f"{pool.ready}/{pool.desired}", pool.updated) for pool in snapshot.status.pools]:
+        parts += ["", _table(pools, "POOL", "READY", "UP-TO-DATE")]
+    if snapshot.pods:
+        parts += ["", _table(snapshot.pods, "POD", "ROLE", "STATE", "RESTARTS", "NODE")]
+    return Group(*parts)
+
+
+def watch(kubectl: Kubectl, name: str) -> None:
+    """Redraws in place on a terminal. Elsewhere it prints each change."""
+    shown = None
+    with Live(console=out, auto_refresh=False, vertical_overflow="visible") as live:
+        while True:
+            snapshot = Snapshot.take(kubectl, name)
+            if snapshot != shown and out.is_terminal:
+                live.update(view(snapshot), refresh=True)
+            elif snapshot != shown:
+                out.print(view(snapshot), "")
+            shown = snapshot
+            time.sleep(_POLL_SECONDS)

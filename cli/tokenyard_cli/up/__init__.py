@@ -1,0 +1,1 @@
+"""`tokenyard up`: the containers that `render` describes, as processes on this machine."""

@@ -1,0 +1,134 @@
+"""Starts the processes, shows how they fare, and stops them."""
+
+import re
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from rich.text import Text
+
+from tokenyard_api.failures import explain
+from tokenyard_api.reports import FrontendReport, WorkerReport
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_cli import validation
+from tokenyard_cli.documents import Document
+from tokenyard_cli.errors import Failure
+from tokenyard_cli.terminal import err, note, printable
+from tokenyard_cli.up import machine
+from tokenyard_cli.up.containers import Layout
+from tokenyard_cli.up.supervisor import Supervisor
+from tokenyard_cli.web import open_url
+
+
+def serve(documents: Sequence[Document], name: str | None, port: int, logs: Path | None) -> None:
+    document, resource = _choose(documents, name)
+    machine.check_port(port)
+    resource = machine.fit(resource)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with tempfile.TemporaryDirectory(prefix="tokenyard-") as private:
+            layout = Layout(document, resource, documents, Path(private), port)
+            with _log_folder(logs) as folder, _running(layout, folder) as supervisors:
+                note(f"Starting {resource.spec.model}. The logs are in {folder}")
+                _await_ready(layout, supervisors)
+                url = f"http://{machine.LOOPBACK}:{port}/v1"
+                print(f"Ready: {url}", flush=True)
+                note(f"Talk to it with `tokenyard chat {url}`. Ctrl-C stops it.", "dim")
+                threading.Event().wait()
+    except KeyboardInterrupt:
+        note("Stopped.")
+
+
+def _choose(documents: Sequence[Document], name: str | None) -> tuple[Document, InferenceDeployment]:
+    found = {
+        resource.metadata.name: (document, resource) for document, resource in validation.resources(documents)
+    }
+    if name is None and len(found) == 1:
+        (name,) = found
+    if name is None or name not in found:
+        raise Failure(f"Choose one resource with --name: {', '.join(found)}")
+    return found[name]
+
+
+@contextmanager
+def _log_folder(chosen: Path | None) -> Iterator[Path]:
+    """One of our own is kept only after a failure."""
+    folder = chosen or Path(tempfile.mkdtemp(prefix="tokenyard-logs-"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Failure(f"{folder}: {error.strerror}") from None
+    try:
+        yield folder
+    except KeyboardInterrupt:
+        if not chosen:
+            shutil.rmtree(folder)
+        raise
+
+
+@contextmanager
+def _running(layout: Layout, logs: Path) -> Iterator[list[Supervisor]]:
+    stages = [[Supervisor(container, logs) for container in stage] for stage in layout.stages]
+    supervisors = [supervisor for stage in stages for supervisor in stage]
+    for supervisor in supervisors:
+        supervisor.start()
+    try:
+        yield supervisors
+    finally:
+        # A second Ctrl-C cuts this short, and our exit then kills them all.
+        for stage in stages:
+            for supervisor in stage:
+                supervisor.stop()
+            for supervisor in stage:
+                supervisor.join()
+
+
+def _await_ready(layout: Layout, supervisors: Sequence[Supervisor]) -> None:
+    """Until the first start has worked, an error is the user's to fix, and trying again would hide it."""
+    shown = ""
+    with err.status("Starting") as spinner:
+        while True:
+            _check_processes(supervisors)
+            workers = _ask_frontend(layout.status_url)
+            if workers is not None and sum(worker.phase == "Ready" for worker in workers) == layout.workers:
+                return
+            progress = _progress(workers or [])
+            spinner.update(Text(progress))
+            # Off a terminal, a line for each step and not for each figure.
+            if not err.is_terminal and (step := re.sub(r"[\d.,]+", "", progress)) != shown:
+                note(progress)
+                shown = step
+            time.sleep(0.25)
+
+
+def _check_processes(supervisors: Sequence[Supervisor]) -> None:
+    for supervisor in supervisors:
+        if (last_words := supervisor.last_words) is not None:
+            reason, line = explain(last_words)
+            cause = f"{reason}: {line}" if supervisor.container.termination_log else line
+            raise Failure(
+                f"{supervisor.container.name} could not start. {cause}\nIts log is {supervisor.log}"
+            )
+
+
+def _ask_frontend(url: str) -> list[WorkerReport] | None:
+    try:
+        with open_url(url, timeout=5) as response:
+            return msgspec.json.decode(response.read(), type=FrontendReport).workers
+    except OSError:
+        return None
+
+
+def _progress(workers: Sequence[WorkerReport]) -> str:
+    for worker in workers:
+        if worker.phase == "Failed":
+            raise Failure(f"{worker.name} could not start. {worker.reason}: {worker.detail}")
+    details = [worker.detail for worker in workers if worker.phase != "Ready" and worker.detail]
+    return printable(details[0] if details else "Starting")

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Usage: deploy.sh STATE
+# Builds the light image from the checkout, and installs or upgrades the chart with it.
+set -euo pipefail
+source "$(dirname "$0")/lib.sh"
+(($# == 1)) || die "usage: deploy.sh STATE"
+STATE=$(realpath "$1")
+packages=$(site_packages)
+exec 9>"$STATE/deploy.lock" && flock 9
+
+echo "Building the light image"
+image=$("$HERE/build.sh" operator)
+"$HERE/push.sh" "$STATE" "$image"
+
+# The light image stands in for the worker's, with vLLM mounted from .venv. PYTHONPATH comes before the
+# image's own packages, so the engine gets the version of tokenizers that vLLM needs.
+cat >"$STATE/values.yaml" <<END
+images: {light: "$image", worker: "$image"}
+pullSecret: {name: registry, namespaces: ["*"]}
+hubMirror: http://$HUB
+podTemplates:
+  workers:
+    spec:
+      volumes: [{name: vllm, hostPath: {path: "$packages", type: Directory}}]
+      containers:
+        - name: engine
+          env: [{name: PYTHONPATH, value: /opt/vllm}]
+          volumeMounts: [{name: vllm, mountPath: /opt/vllm, readOnly: true}]
+END
+ensure() { "$STATE/enter" kubectl create "$@" --dry-run=client -o yaml | "$STATE/enter" kubectl apply -f - >/dev/null; }
+ensure namespace tokenyard
+ensure secret docker-registry registry -n tokenyard --from-file ".dockerconfigjson=$STATE/registry-auth.json"
+"$STATE/enter" helm upgrade --install tokenyard "$ROOT/charts/tokenyard" -n tokenyard -f "$STATE/values.yaml" >/dev/null
+echo "$image" >"$STATE/image"
+"$STATE/enter" kubectl rollout status deployment -n tokenyard --timeout 300s >/dev/null
+echo "The operator runs $image. Try: $1/enter kubectl apply -f manifests/examples/cpu.yaml"

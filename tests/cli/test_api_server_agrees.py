@@ -1,0 +1,36 @@
+"""`kubectl apply` reads and refuses the same files as the CLI."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.cli.samples import CLEAN, REFUSED, SAME
+from tokenyard_api.resource import InferenceDeployment
+
+pytestmark = pytest.mark.node
+
+
+def apply(node, content, tmp_path):
+    (tmp_path / "file.yaml").write_bytes(content)
+    # Not in `default`, where a resource of the same name might be running.
+    dry_run = ("--dry-run=server", "--namespace=kube-public", "--output=json")
+    return node.run("kubectl", "apply", *dry_run, "-f", tmp_path / "file.yaml", check=False)
+
+
+@pytest.mark.parametrize("way", SAME)
+def test_a_file_saved_another_way_is_the_same_resource(node, tmp_path, way):
+    done = apply(node, SAME[way], tmp_path)
+    assert done.returncode == 0, done.stderr
+    stored = json.loads(done.stdout)
+    stored = stored.get("items", [stored])[-1]
+    clean = InferenceDeployment.parse(yaml.safe_load(CLEAN))
+    assert InferenceDeployment.parse(stored).spec.model_dump() == clean.spec.model_dump()
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_validate_refuses_is_refused(node, tmp_path, message):
+    done = apply(node, REFUSED[message].encode(), tmp_path)
+    assert done.returncode == 1
+    causes = ("is invalid", "unknown field", "no matches for kind", "error parsing", "error validating")
+    assert any(cause in done.stderr for cause in causes), done.stderr

@@ -1,0 +1,133 @@
+"""`up` and `chat`, on the mock."""
+
+import signal
+import socket
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.cli.samples import spec
+from tests.support.processes import Process, eventually, free_port
+from tokenyard_cli.up.environment import expand
+from tokenyard_worker.mock.model import Model
+
+KEYS = "---\n{apiVersion: v1, kind: Secret, metadata: {name: keys}, data: {alice: c2VzYW1l}}\n"
+
+
+def mock(*lines, flags="--step-ms=1"):
+    return spec(f"engine: {{server: mock, args: ['{flags}']}}", *lines)
+
+
+@contextmanager
+def up(folder, text):
+    (folder / "up.yaml").write_text(text)
+    port = free_port()
+    command = [
+        "python3",
+        "-m",
+        "tokenyard_cli",
+        "up",
+        folder / "up.yaml",
+        f"--port={port}",
+        f"--logs={folder}",
+    ]
+    with Process(command, folder / "up.txt") as process:
+        process.url = f"http://127.0.0.1:{port}/v1"
+        yield process
+
+
+def await_output(process, text):
+    eventually(lambda: process.check_running() or text in process.output(), timeout=180)
+
+
+def descendants(process):
+    return psutil.Process(process.popen.pid).children(recursive=True)
+
+
+def await_end(processes):
+    assert processes
+    eventually(
+        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes),
+        tolerate=(psutil.NoSuchProcess,),
+    )
+
+
+def test_it_serves_restarts_what_dies_and_leaves_nothing(cli, tmp_path):
+    variables = "workers: {env: [{name: A, valueFrom: {secretKeyRef: {name: keys, key: alice}}}, {name: B, value: $(A)!}]}"
+    answer = Model().expected_text([{"role": "user", "content": "Hello"}], 8) + "\n"
+    with up(tmp_path, mock("credentials: {apiKeys: {secret: keys}}", variables) + KEYS) as server:
+        await_output(server, f"Ready: {server.url}")
+
+        def chat(key):
+            return cli("chat", server.url, "Hello", "--max-tokens=8", env={"TOKENYARD_API_KEY": key})
+
+        assert chat("sesame").stdout == answer
+        refused = chat("wrong")
+        assert refused.exit_code == 1
+        assert "TOKENYARD_API_KEY" in refused.stderr
+
+        listeners = [c for p in descendants(server) for c in p.net_connections() if c.status == "LISTEN"]
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in listeners} == {"127.0.0.1"}
+
+        (engine,) = (p for p in descendants(server) if "tokenyard_worker.mock" in p.cmdline())
+        assert engine.environ()["B"] == "sesame!"
+        engine.kill()
+        await_output(server, "workers-0-engine was ended by signal 9; starting it again")
+        eventually(lambda: chat("sesame").stdout == answer, timeout=180)
+
+        running = descendants(server)
+        server.signal_all(signal.SIGINT)
+        assert server.popen.wait(120) == 0
+        await_end(running)
+    assert cli("chat", server.url, "Hello").exit_code == 3
+
+
+def test_killing_it_leaves_nothing_either(tmp_path):
+    with up(tmp_path, mock(flags="--start-seconds=600")) as server:
+        eventually(
+            lambda: sum("-m" in p.cmdline() for p in descendants(server)) == 3, tolerate=(psutil.Error,)
+        )
+        # Each process has been handed to its reaper long before it can log.
+        eventually(lambda: (tmp_path / "workers-0-sidecar.log").read_text())
+        running = descendants(server)
+    await_end(running)
+
+
+def test_a_first_start_that_fails_ends_it_with_the_cause(tmp_path):
+    with up(tmp_path, mock(flags="--no-such-flag")) as server:
+        assert server.popen.wait(180) == 1
+        assert "workers-0-engine could not start. BadEngineFlag" in server.output()
+        assert "--no-such-flag" in server.output()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (mock("credentials: {huggingFace: {secret: hf}}"), "needs the Secret hf"),
+        (mock("credentials: {huggingFace: {secret: keys}}") + KEYS, "The Secret keys has no entry token"),
+        (mock("credentials: {apiKeys: {secret: keys}}") + KEYS.replace("c2VzYW1l", "sesame"), "not base64"),
+        (
+            mock("credentials: {apiKeys: {secret: keys}}") + KEYS.replace("alice", "../a"),
+            "a name may hold only",
+        ),
+        (mock() + "---\n" + mock().replace("chat", "other"), "Choose one resource with --name: chat, other"),
+        (mock("workers: {replicas: 0}"), "file.yaml:7: there is no worker to run"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_what_cannot_run_is_refused_before_anything_starts(cli, text, message):
+    result = cli("up", f"--port={free_port()}", file=text)
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert "sesame" not in result.stderr
+
+
+def test_a_port_in_use_is_named(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: address already in use" in cli("up", f"--port={port}", file=mock()).stderr
+
+
+def test_variables_expand_as_in_a_pod():
+    assert expand("$(A) $$(A) $(B) $A $$$$", {"A": "$$"}) == "$$ $(A) $(B) $A $$"
