@@ -32,7 +32,7 @@ def pip_setting(name: str) -> str:
     if chosen == os.devnull:
         return ""
     user, *system = _config_folders()
-    files = [chosen, Path(sys.prefix, "pip.conf"), user / "pip/pip.conf", Path.home() / ".pip/pip.conf"]
+    files = [Path(chosen), Path(sys.prefix, "pip.conf"), user / "pip/pip.conf", Path.home() / ".pip/pip.conf"]
     files += [Path.home() / "Library/Application Support/pip/pip.conf"]
     files += [folder / file for folder in system for file in ("pip/pip.conf", "pip.conf")]
     config = configparser.RawConfigParser()

@@ -166,7 +166,8 @@ def _unwrap(document: Document) -> Iterator[Document]:
 
 
 def parse(data: bytes, file: str) -> list[Document]:
-    documents, builder = [], _Builder(len(data) + SPARE_VALUES)
+    documents: list[Document] = []
+    builder = _Builder(len(data) + SPARE_VALUES)
     try:
         _check_nesting(data)
         for node in yaml.compose_all(data, _Loader):

@@ -21,7 +21,7 @@ from tokenyard_cli.terminal import note, out
 
 app = typer.Typer(
     help="Serve language models with vLLM, on Kubernetes or on this machine.",
-    epilog="Exit codes: 0 done; 1 invalid, not ready or refused; 2 wrong usage; 3 cluster or server unreachable.",
+    epilog="Exit codes: 0 done; 1 invalid, not ready or refused; 2 wrong usage; 3 no connection.",
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
     # A traceback must not show variables, which may hold Secrets.

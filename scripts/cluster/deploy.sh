@@ -16,7 +16,7 @@ image=$("$HERE/build.sh" operator)
 # image's own packages, so the engine gets the version of tokenizers that vLLM needs.
 cat >"$STATE/values.yaml" <<END
 images: {light: "$image", worker: "$image"}
-pullSecret: {name: registry, namespaces: ["*"]}
+pullSecret: {name: registry, namespaces: [default, "test-*"]}
 hubMirror: http://$HUB
 podTemplates:
   workers:

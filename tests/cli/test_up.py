@@ -54,7 +54,8 @@ def await_end(processes):
 
 
 def test_it_serves_restarts_what_dies_and_leaves_nothing(cli, tmp_path):
-    variables = "workers: {env: [{name: A, valueFrom: {secretKeyRef: {name: keys, key: alice}}}, {name: B, value: $(A)!}]}"
+    secret = "{name: A, valueFrom: {secretKeyRef: {name: keys, key: alice}}}"
+    variables = f"workers: {{env: [{secret}, {{name: B, value: $(A)!}}]}}"
     answer = Model().expected_text([{"role": "user", "content": "Hello"}], 8) + "\n"
     with up(tmp_path, mock("credentials: {apiKeys: {secret: keys}}", variables) + KEYS) as server:
         await_output(server, f"Ready: {server.url}")

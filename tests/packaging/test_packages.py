@@ -41,7 +41,7 @@ def dist(repository, tmp_path_factory):
 
 
 def install(requirement, venv):
-    """Only Tokenyard is installed. Its dependencies are borrowed, without the checkout that .venv points to."""
+    """Installs only Tokenyard. Its dependencies are borrowed from .venv, without the checkout."""
     run(*UV, "venv", "--python", sys.executable, venv)
     run(*UV, "pip", "install", "--python", venv, "--no-deps", requirement)
     (packages,) = venv.glob("lib/*/site-packages")

@@ -30,10 +30,12 @@ from tokenyard_operator.link import link_secret
 from tokenyard_operator.render.downloads import CACHE
 from tokenyard_operator.render.names import FRONTEND, ROLE, Json
 from tokenyard_operator.render.worker import ENGINE, SIDECAR
-from tokenyard_operator.settings import Allow, Settings
+from tokenyard_operator.settings import Settings
 
-# A template's rights mean nothing here, so none is refused.
-_SETTINGS = Settings(allow=Allow(hostPaths=True, hostNamespaces=True, privileged=True))
+# These rights of a template mean nothing here, so they are not refused.
+_SETTINGS = Settings.model_validate(
+    {"allow": {"hostPaths": True, "hostNamespaces": True, "privileged": True}}
+)
 _PORTS_OF_A_WORKER = 4
 
 
