@@ -7,7 +7,7 @@ number, and `1:30` and `2025-01-01` are strings. So the values are made here, fr
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -30,6 +30,12 @@ PLAIN_SCALARS = {
     "int": "[-+]?(0[xX][0-9a-fA-F][0-9a-fA-F_]*|0[oO]?[0-7][0-7_]*|0[bB][01][01_]*|[1-9][0-9_]{0,30}|0)",
     "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?",
     "merge": "<<",
+}
+
+_HINTS = {
+    rb"^ *\t": "is indented with a tab, and YAML needs spaces",
+    "\N{NO-BREAK SPACE}".encode(): "has a no-break space, which looks like a space but is none to YAML",
+    rb"^```": "is a Markdown fence, which is no part of the YAML",
 }
 
 
@@ -131,6 +137,11 @@ class _Builder:
             elif (name := _key(key)) in written:
                 first = entries[name][0].start_mark.line + 1
                 raise _error(f"{name} is already set on line {first}", key.start_mark)
+            elif ":" in name and _kind(value) == "null":
+                # To kubectl, {gpus:0} has a field named "gpus:0", which it drops for having no value.
+                raise _error(
+                    f"{name.partition(':')[0]}: a colon needs a plain space after it", key.start_mark
+                )
             else:
                 written.add(name)
                 entries[name] = key, value
@@ -184,9 +195,13 @@ def parse(data: bytes, file: str) -> list[Document]:
 
 def _describe(error: yaml.MarkedYAMLError, data: bytes, file: str) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
-    text = b"".join(data.splitlines()[line : line + 1])
-    hint = "; indent with spaces, not tabs" if re.match(rb" *\t", text) else ""
-    return f"{file}:{line + 1}: {' '.join(filter(None, [error.problem, error.context]))}{hint}"
+    problem = " ".join(filter(None, [error.problem, error.context]))
+    # The parser may notice a stray character only on the next line.
+    for number, text in reversed(list(enumerate(data.splitlines()[: line + 1], 1))[-2:]):
+        for pattern, hint in _HINTS.items():
+            if re.search(pattern, text):
+                return f"{file}:{line + 1}: {problem}; line {number} {hint}"
+    return f"{file}:{line + 1}: {problem}"
 
 
 def read(path: Path) -> list[Document]:
@@ -202,3 +217,16 @@ def read(path: Path) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise Failure(f"{name}: larger than {MAX_BYTES // 2**20} MiB")
     return parse(data, name)
+
+
+def read_all(paths: Sequence[Path]) -> list[Document]:
+    """The failure names every file that cannot be read."""
+    documents, problems = [], []
+    for path in paths:
+        try:
+            documents += read(path)
+        except Failure as failure:
+            problems.append(str(failure))
+    if problems:
+        raise Failure("\n".join(problems))
+    return documents

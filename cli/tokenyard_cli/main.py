@@ -73,7 +73,7 @@ def options(
 def validate(files: Files, values: Values = None) -> None:
     """Check resources as the API server would, without a cluster."""
     settings = rendering.read_settings(values)
-    for document, resource in validation.resources([d for file in files for d in documents.read(file)]):
+    for document, resource in validation.resources(documents.read_all(files)):
         out.print(f"{document.locate()}: {resource.metadata.name} is valid", soft_wrap=True)
         try:
             rendering.objects(document, resource, settings)
@@ -86,7 +86,7 @@ def validate(files: Files, values: Values = None) -> None:
 def render(files: Files, values: Values = None) -> None:
     """Print the objects that the operator would apply, except its Secrets."""
     settings = rendering.read_settings(values)
-    found = validation.resources([d for file in files for d in documents.read(file)])
+    found = validation.resources(documents.read_all(files))
     sys.stdout.write(rendering.to_yaml([o for each in found for o in rendering.objects(*each, settings)]))
 
 
