@@ -36,7 +36,7 @@ _SIGNS = {
         r"(CUDA|HIP|XPU)( error:)? out of memory",
         r"torch\.(cuda\.)?OutOfMemoryError",
         r"No available memory for the cache blocks",
-        r"Free memory on device .* is less than desired",
+        r"Free memory on device .* is less than",
     ),
     Reason.HOST_OUT_OF_MEMORY: (
         r"\bMemoryError\b",
@@ -44,13 +44,16 @@ _SIGNS = {
         r"Available memory on node .* is less than",
         r"Failed core proc\(s\): .*: -9\b",
     ),
-    Reason.MODEL_GATED: (r"GatedRepoError|gated repo|Access to model \S+ is restricted",),
+    Reason.MODEL_GATED: (
+        r"GatedRepoError|gated repo|Access to model \S+ is restricted",
+        r"failed to download .* \(40[13] ",
+    ),
     Reason.MODEL_NOT_FOUND: (
         r"Re(pository|vision)NotFoundError|Re(pository|vision) Not Found|is not a valid git identifier",
         r"is not a local folder and is not a valid model identifier",
         r"Invalid repository ID or local directory|Repo id must (be|use)",
         r"Cannot find any model weights|NoSuchBucket",
-        r"\b404\b.*/(resolve|api/models)/|/(resolve|api/models)/.*\b404\b",
+        r"failed to fetch model",
     ),
     Reason.BAD_ENGINE_FLAG: (
         r"unrecognized arguments|error: argument |error: ambiguous option",
@@ -58,15 +61,15 @@ _SIGNS = {
         r"invalid (tool call|reasoning) parser|parser .* is not registered|Unknown quantization method",
     ),
     Reason.STARTUP_TIMED_OUT: (
-        r"Timed out waiting for (engine|input registration)|startup handshake timed out",
+        r"Timed out waiting for engine|(startup handshake|input registration) timed out",
     ),
 }
 _PATTERNS = {reason: re.compile("|".join(signs)) for reason, signs in _SIGNS.items()}
 
 _VERDICT = re.compile(rf"({'|'.join(Reason)}): (.+)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# The names of vLLM's processes, then the level, time and source of a record.
-_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)*((?P<level>[A-Z]{4,8}) [\d-]+ [\d:.]+ \[[^\]]*\] ?)?")
+# The names of vLLM's processes, a record's level, time and source, and the number of a cause in Rust.
+_PREFIX = re.compile(r"(\(\w+ pid=\d+\) ?)*((?P<level>[A-Z]{4,8}) +[\d-]+ [\d:.]+ \[[^\]]*\] ?)?( +\d+: )?")
 _HARMLESS = ("DEBUG", "INFO", "WARNING", "WARN")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b(: |$)")
 # What the outer process says when the engine core, whose own error came earlier, is gone.

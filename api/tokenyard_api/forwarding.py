@@ -30,12 +30,16 @@ SENT_KEY = "tokenyard_sent"
 _STEERING = ("kv_transfer_params", "ec_transfer_params", "kv_hints", SENT_KEY)
 _EXTENSIONS = ("vllm_xargs", "extra_args")
 
-# Where a request holds content parts, and where a part holds more of them.
-_CONTENT = ("messages", "input", "system", "query", "queries", "documents", "items", "content_parts")
-_CONTENT += ("text_1", "text_2", "data_1", "data_2", "previous_input_messages", "content", "output", "source")
-_MEDIA = frozenset(
-    ("image", "image_url", "image_pil", "image_embeds", "input_image", "video", "video_url", "video_embeds")
-) | {"audio", "audio_url", "audio_embeds", "input_audio"}
+# Where a request holds content parts, and where a message or a part holds more of them.
+_CONTENT = (
+    *("messages", "input", "system", "previous_input_messages", "content_parts"),
+    *("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2"),
+)
+_INNER_CONTENT = ("content", "output", "source")
+_MEDIA = {
+    *("image", "image_url", "image_pil", "image_embeds", "input_image"),
+    *("video", "video_url", "video_embeds", "audio", "audio_url", "audio_embeds", "input_audio"),
+}
 
 
 def guard(body: Mapping[str, Any], multimodal: bool) -> None:
@@ -71,7 +75,7 @@ def _media_parts(content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
             names = [str(item.get("type")), *(key for key, value in item.items() if value is not None)]
             if kind := next((name for name in names if name in _MEDIA), None):
                 yield kind, item
-            pending += (item[field] for field in _CONTENT if field in item)
+            pending += (item[field] for field in _INNER_CONTENT if field in item)
 
 
 def _urls(part: Mapping[str, Any]) -> Iterator[str]:

@@ -103,3 +103,33 @@ def forward(server, path, body=None, method="POST"):
     with server.channel() as channel:
         replies = list(LinkStub(channel).Forward(message, timeout=TIMEOUT))
     return replies[0].status, b"".join(reply.body for reply in replies).decode()
+
+
+class Recorder:
+    """A sink, for the tests that run a part of the bridge in this process."""
+
+    def __init__(self):
+        self.events = []
+
+    def token(self, token):
+        self.events.append(token)
+
+    def respond(self, response, parsed=b""):
+        self.events.append((response, json.loads(parsed or "null")))
+
+    def fail(self, error):
+        self.events.append((error.code, error.message))
+
+
+def join_deltas(deltas):
+    """As a client does: reasoning, content, and each call's name and arguments."""
+    reasoning, content, calls = "", "", {}
+    for delta in filter(None, deltas):
+        reasoning += delta.get("reasoning") or ""
+        content += delta.get("content") or ""
+        for position, part in enumerate(delta.get("tool_calls") or ()):
+            call = calls.setdefault(part.get("index", position), {"ids": 0, "name": "", "arguments": ""})
+            call["ids"] += bool(part.get("id"))
+            for key in ("name", "arguments"):
+                call[key] += part["function"].get(key) or ""
+    return reasoning, content, list(calls.values())

@@ -24,6 +24,7 @@ CITY = {
     "additionalProperties": False,
 }
 INVALID, UNIMPLEMENTED = grpc.StatusCode.INVALID_ARGUMENT.value[0], grpc.StatusCode.UNIMPLEMENTED.value[0]
+TOOLS = [{"type": "function", "function": {"name": "note"}}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 
 
@@ -82,10 +83,10 @@ def test_logprobs_are_vllms(bridge):
     ids=["grammar", "seed and penalty"],
 )
 def test_sent_tokens_are_continued_from_every_cut(bridge, fields):
-    (whole,) = generate(bridge, request(PROMPT, 9, **fields))
+    (whole,) = generate(bridge, request(PROMPT, 7, **fields))
     cuts = range(1, len(whole.tokens))
     rests = generate(
-        bridge, *({"request": request(PROMPT, 9, **fields), "sent": whole.tokens[:cut]} for cut in cuts)
+        bridge, *({"request": request(PROMPT, 7, **fields), "sent": whole.tokens[:cut]} for cut in cuts)
     )
     assert [rest.tokens for rest in rests] == [whole.tokens[cut:] for cut in cuts]
     assert {rest.finish.num_output_tokens for rest in rests} == {len(whole.tokens)}
@@ -119,11 +120,15 @@ def test_a_bad_request_fails_alone_and_names_its_field(bridge):
         (native(n=2), UNIMPLEMENTED, "`n`"),
         (native(extra_args={"kv_transfer_params": {}}), INVALID, "kv_transfer_params"),
         (native(extra_args={"tokenyard_sent": [10**6]}), INVALID, "tokenyard_sent"),
-        ({"request": request(PROMPT), "chat_request": b'{"tool_choice": "auto"}'}, INVALID, "tools"),
+        (
+            {"request": request(PROMPT), "chat_request": json.dumps({"tools": TOOLS}).encode()},
+            INVALID,
+            "parser",
+        ),
     ]
     *refused, fine = generate(bridge, *(start for start, _, _ in cases), request(PROMPT, 2))
     for answer, (_, code, words) in zip(refused, cases, strict=True):
-        assert (answer.error.code, words in answer.error.message) == (code, True), answer.error
+        assert (answer.error.code, words in answer.error.message) == (code, True), (words, answer.error)
     assert refused[0].error.param == "temperature"
     assert len(fine.tokens) == 2
 

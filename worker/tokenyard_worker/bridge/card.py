@@ -126,10 +126,8 @@ def _why_engine_tokenizes(args: argparse.Namespace, renderer: Any, options: Brid
         return "capabilities.tokenizer is engine"
     if not _renders_plainly(renderer):
         return "vLLM renders this model's prompts with code of its own"
-    if renderer.parser and (
-        renderer.parser.always_adjust_request or vllm.get_tool_call_id_type(renderer.model_config) != "random"
-    ):
-        return "this model's parser needs the whole of every request"
+    if renderer.parser and vllm.get_tool_call_id_type(renderer.model_config) != "random":
+        return "this model numbers its tool calls from the messages, which the link does not carry"
     flags = ["--" + name.replace("_", "-") for name in HANDLER_FLAGS if getattr(args, name)]
     return f"only vLLM's own handlers honour {', '.join(flags)}" if flags else ""
 

@@ -4,6 +4,7 @@ The detokenizer is vLLM's, but it runs here and not in the engine, so that it ca
 that another worker sent. Parsers depend on how their input is cut, so they get one token at a time.
 """
 
+import asyncio
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,9 @@ from tokenyard_worker.bridge import internals as vllm
 from tokenyard_worker.bridge.errors import checked
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import json_object
+
+# Sent tokens that the parsers take at once, before other streams get their turn.
+REPLAY_BATCH = 64
 
 
 class Ending(NamedTuple):
@@ -89,9 +93,23 @@ class ChatAnswer:
         )
         self.ending: Ending | None = None
 
+    @classmethod
+    async def start(cls, chat: ChatRequest, job: Job, params: Any) -> Self:
+        """Replays the sent tokens. A stream matches its stop strings here, so `params` loses them."""
+        answer = cls(chat, params, streamed=not job.final_only)
+        if not job.final_only:
+            params.stop, params.detokenize = [], False
+        for count, token in enumerate(job.sent, 1):
+            answer.feed([token])
+            if count % REPLAY_BATCH == 0:
+                await asyncio.sleep(0)
+        return answer
+
     def feed(self, tokens: Sequence[int], ending: Ending | None = None) -> bytes:
         """Takes one token, or none with an ending. A whole answer gives nothing until its end."""
-        stop = self._detokenizer.update(list(tokens), ending is not None and ending.reason == "stop")
+        # A token that stops the answer has no text, unless it did so by completing a stop string.
+        silent = ending is not None and ending.reason == "stop" and not isinstance(ending.stop, str)
+        stop = self._detokenizer.update(list(tokens), silent)
         self.ending = ending = Ending("stop", stop) if stop else ending
         if not (self._streamed or ending):
             return b""

@@ -23,7 +23,7 @@ from tokenyard_worker.bridge.errors import engine_died, from_exception
 from tokenyard_worker.bridge.follower import Follower
 from tokenyard_worker.bridge.load import LoadMeter
 from tokenyard_worker.bridge.samples import make_samples
-from tokenyard_worker.bridge.sampling import request_arguments, resume, sampling_params
+from tokenyard_worker.bridge.sampling import engine_input, request_arguments, sampling_params
 from tokenyard_worker.bridge.tap import Tap, tap_wanted
 from tokenyard_worker.server.engine import Job, Load, Sink
 from tokenyard_worker.server.host import in_background
@@ -31,8 +31,6 @@ from tokenyard_worker.server.http import error_reply
 from tokenyard_worker.server.jobs import invalid, unsupported
 
 HEALTH_SECONDS = 0.25
-# Sent tokens that the parsers take at once, before other streams get their turn.
-REPLAY_BATCH = 64
 
 
 class VllmEngine:
@@ -100,10 +98,8 @@ class VllmEngine:
         params = sampling_params(job, self._defaults, chat.sampling() if chat else {})
         room = self.card.max_model_len - len(job.prompt)
         params.max_tokens = min(params.max_tokens or room, room)
-        answer = await _start_answer(chat, job, params) if chat else None
-        prompt = vllm.tokens_input(
-            resume(job, params, self.capabilities.resume), cache_salt=job.request.kv.cache_salt or None
-        )
+        answer = await ChatAnswer.start(chat, job, params) if chat else None
+        prompt = engine_input(job, params, self.capabilities.resume)
         arguments = request_arguments(job) | (chat.reasoning_gate() if chat else {})
         if job.request.lora_name:
             arguments["lora_request"] = self._adapters.request_for(job.request.lora_name)
@@ -143,15 +139,3 @@ class VllmEngine:
         raise RuntimeError(
             "The engine core exited unexpectedly" + "".join(f", on {name}" for name in signals)
         )
-
-
-async def _start_answer(chat: ChatRequest, job: Job, params: Any) -> ChatAnswer:
-    answer = ChatAnswer(chat, params, streamed=not job.final_only)
-    if not job.final_only:
-        # The answer sees every token in time to match the stop strings itself.
-        params.stop, params.detokenize = [], False
-    for count, token in enumerate(job.sent, 1):
-        answer.feed([token])
-        if count % REPLAY_BATCH == 0:
-            await asyncio.sleep(0)
-    return answer

@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 
 # Anything older belongs to some earlier trouble.
-RECENT_SECONDS = 120
+RECENT_SECONDS = 60
 MARK = b"\0"
 
 
@@ -36,10 +36,12 @@ class LogTail:
         self._caught_up.wait(10)
 
     def read(self) -> str:
+        """Without what vLLM logged in this process: those errors ended a request, not the engine."""
         self.flush()
         since = time.monotonic() - RECENT_SECONDS
         with self._lock:
-            return b"".join(chunk for at, chunk in self._chunks if at > since).decode(errors="replace")
+            text = b"".join(chunk for at, chunk in self._chunks if at > since).decode(errors="replace")
+        return "\n".join(line for line in text.splitlines() if f" pid={os.getpid()})" not in line)
 
     def _copy(self, source: int, target: int) -> None:
         with open(target, "wb") as output:

@@ -46,10 +46,13 @@ def sampling_params(job: Job, defaults: Mapping[str, Any], adjusted: Mapping[str
     return params
 
 
-def resume(job: Job, params: Any, scheduler_resumes: bool) -> list[int]:
-    """Makes `params` go on after the sent tokens, and gives the prompt for that."""
-    if not job.sent:
-        return job.prompt
+def engine_input(job: Job, params: Any, scheduler_resumes: bool) -> Any:
+    """Also makes `params` go on after the sent tokens."""
+    prompt = _resume(job, params, scheduler_resumes) if job.sent else job.prompt
+    return vllm.tokens_input(prompt, cache_salt=job.request.kv.cache_salt or None)
+
+
+def _resume(job: Job, params: Any, scheduler_resumes: bool) -> list[int]:
     if len(job.sent) >= params.max_tokens:
         raise invalid("The sent tokens leave nothing to generate.", "sent")
     if scheduler_resumes:

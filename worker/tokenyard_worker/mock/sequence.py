@@ -9,6 +9,8 @@ from tokenyard_worker.mock.settings import Fault
 from tokenyard_worker.server.engine import Job, Sink
 
 LOGPROB = -0.5
+# A smaller bias changes nothing.
+DECISIVE_BIAS = 50
 
 
 class Text:
@@ -78,7 +80,8 @@ class Sequence:
         for _ in range(tokens):
             self.output.append(self._next_token())
             if finish := self._finish_after(self.output[-1]):
-                return self.finish(finish)
+                self.finish(finish)
+                return
         if self._plain:
             for token in self.output[self._reported :]:
                 self.sink.token(token)
@@ -88,7 +91,6 @@ class Sequence:
             or len(self.output) - self._reported >= self.job.request.stream_interval
         ):
             self._respond(None)
-        return None
 
     def finish(self, finish: pb.FinishInfo) -> None:
         self.finished = True
@@ -97,8 +99,26 @@ class Sequence:
         self._respond(finish)
 
     def _next_token(self) -> int:
-        token, allowed = next(self._speech, self._model.eos), self.job.request.decoding.allowed_token_ids
-        return allowed[token % len(allowed)] if allowed else token
+        """A decisive bias wins, then the model's own choice, then any token that is left."""
+        decoding, own = self.job.request.decoding, next(self._speech, self._model.eos)
+        favoured = sorted(
+            (-bias, token) for token, bias in decoding.logit_bias.items() if bias >= DECISIVE_BIAS
+        )
+        others = decoding.allowed_token_ids or range(self._model.vocab_size)
+        return next(filter(self._permitted, itertools.chain((t for _, t in favoured), [own], others)), own)
+
+    def _permitted(self, token: int) -> bool:
+        decoding, stopping = self.job.request.decoding, self.job.request.stopping
+        stops = token == self._model.eos or token in stopping.stop_token_ids
+        return not (
+            (stops and len(self.output) < stopping.min_new_tokens)
+            or (decoding.allowed_token_ids and token not in decoding.allowed_token_ids)
+            or decoding.logit_bias.get(token, 0) <= -DECISIVE_BIAS
+            or any(
+                [*self.output[-len(bad.ids) :], token][-len(bad.ids) :] == bad.ids
+                for bad in decoding.bad_words_token_ids
+            )
+        )
 
     def _finish_after(self, token: int) -> pb.FinishInfo | None:
         stopping = self.job.request.stopping

@@ -1,0 +1,54 @@
+"""How output is gathered into Steps when the frontend reads more slowly than the engine steps."""
+
+import asyncio
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenyard_api.stubs.inference_pb2 import GenerateResponse
+from tokenyard_worker.server import link
+
+FINISHED = {"finish_info": {"finish_reason": "LENGTH"}}
+
+
+def open_streams(count, engine=None):
+    call = link.Call(engine)
+    call.open = {number: link.Stream(call, number) for number in range(count)}
+    return call, list(call.open.values())
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["token", "token", "finish", "read"]))))
+def test_no_token_is_lost_or_reordered_however_late_the_reader(events):
+    call, streams = open_streams(3)
+    given_out, received, steps = [[], [], []], [[], [], []], []
+    for token, (number, event) in enumerate(events):
+        if event == "read":
+            steps.append(call.outbox.take())
+        elif number in call.open:
+            given_out[number].append(token)
+            if event == "token":
+                streams[number].token(token)
+            else:
+                streams[number].respond(GenerateResponse(outputs={"token_ids": [token], **FINISHED}))
+            assert call.outbox.filled.is_set()
+    for step in filter(None, [*steps, *iter(call.outbox.take, None)]):
+        assert not set(step.streams) & {output.stream for output in step.outputs}
+        for number, token in zip(step.streams, step.tokens, strict=True):
+            received[number].append(token)
+        for output in step.outputs:
+            received[output.stream] += output.response.outputs.token_ids
+    assert received == given_out
+
+
+async def test_large_outputs_are_spread_and_one_too_large_fails_alone(monkeypatch):
+    monkeypatch.setattr(link, "OUTPUT_BYTES", 1000)
+    aborted = asyncio.Queue()
+    call, streams = open_streams(3, SimpleNamespace(abort=aborted.put))
+    streams[2].job_id = "large"
+    for stream, size in zip(streams, [600, 600, 1200], strict=True):
+        stream.respond(GenerateResponse(outputs={"text": "x" * size}))
+    first, second = iter(call.outbox.take, None)
+    assert [len(first.outputs), len(second.outputs)] == [1, 2]
+    assert "more than 1000 bytes" in second.outputs[1].error.message
+    assert (await aborted.get(), list(call.open)) == (["large"], [0, 1])

@@ -1,0 +1,150 @@
+"""Bridges that differ from the shared one. They all start together, because each takes a while."""
+
+import json
+import signal
+from contextlib import suppress
+from types import SimpleNamespace
+
+import grpc
+import psutil
+import pytest
+
+from tests.engine.calls import connect, describe, forward, generate, join_deltas, request
+from tests.support.engines import launch_bridge
+from tests.support.processes import Process
+from tokenyard_api.failures import Reason, explain
+
+pytestmark = pytest.mark.vllm
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"n": {"enum": [1]}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "go", "parameters": PARAMETERS, "strict": True}}]
+MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
+PREFLIGHTS = {
+    "--max-model-len 512 --tensor-parallel-size 8 --reasoning-parser qwen3": None,
+    "--max-modle-len 512": "BadEngineFlag: unrecognized arguments: --max-modle-len",
+    "--max-model-len many": "BadEngineFlag: argument --max-model-len",
+    "--max-model-len 100000": "ContextTooLong: ",
+    "--quantization magic": "BadEngineFlag: ",
+    "--enable-auto-tool-choice --tool-call-parser magic": "BadEngineFlag: invalid tool call parser: magic",
+    "--reasoning-parser magic": "BadEngineFlag: invalid reasoning parser: magic",
+    "--api-key secret": "BadEngineFlag: --api-key would have no effect",
+}
+# One process for all of them, with the environment of a pod that has no GPU.
+RUN_PREFLIGHTS = """
+import json, sys
+from tokenyard_api.failures import EngineFailure
+from tokenyard_api.options import BridgeOptions
+from tokenyard_worker.bridge.__main__ import preflight, set_environment
+options, verdicts = BridgeOptions(model=sys.argv[2], preflight=True), {}
+set_environment(options)
+for flags in sys.argv[3:]:
+    try:
+        verdicts[flags] = preflight(options, flags.split())
+    except EngineFailure as failure:
+        verdicts[flags] = str(failure)
+with open(sys.argv[1], "w") as file:
+    json.dump(verdicts, file)
+"""
+
+
+@pytest.fixture(scope="module")
+def starting_parsing(tmp_path_factory, thinking_model):
+    options = {"tool_parser": "hermes", "reasoning_parser": "qwen3", "env": {"TOKENYARD_OUTPUT_TAP": "0"}}
+    with launch_bridge(tmp_path_factory.mktemp("parsing"), model=thinking_model, **options) as server:
+        yield server
+
+
+@pytest.fixture
+def parsing(starting_parsing):
+    return starting_parsing.wait_ready()
+
+
+@pytest.fixture(scope="module")
+def others(tmp_path_factory, thinking_model, starting_parsing):
+    folder = tmp_path_factory.mktemp("failing")
+    command = ["python3", "-c", RUN_PREFLIGHTS, str(folder / "verdicts"), thinking_model, *PREFLIGHTS]
+    with (
+        launch_bridge(folder, f"--kv-cache-memory-bytes={2**24}") as cramped,
+        Process(command, folder / "preflights.log", {"PYTHONDONTWRITEBYTECODE": ""}) as preflights,
+    ):
+        yield SimpleNamespace(folder=folder, cramped=cramped, preflights=preflights)
+
+
+def test_a_preflight_names_what_is_wrong(others):
+    assert others.preflights.popen.wait(900) == 0, others.preflights.output()
+    verdicts = json.loads((others.folder / "verdicts").read_text())
+    assert {
+        flags: verdict and verdict[: len(PREFLIGHTS[flags] or verdict)] for flags, verdict in verdicts.items()
+    } == PREFLIGHTS
+    assert "secret" not in verdicts["--api-key secret"]
+
+
+def test_the_engine_cores_own_error_is_the_cause(others):
+    assert others.cramped.process.popen.wait(900) == 1
+    message = others.cramped.termination_log.read_text()
+    assert message.startswith("ContextTooLong: ValueError: To serve at least one request")
+    assert others.cramped.process.output().endswith(message)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {
+            "tools": TOOLS,
+            "tool_choice": "required",
+            "max_tokens": 60,
+            "chat_template_kwargs": {"enable_thinking": False},
+        },
+        {"tools": TOOLS, "max_tokens": 12, "stop": [" of F"]},
+    ],
+    ids=["required", "stop string"],
+)
+def test_parsed_answers_are_vllms(parsing, body):
+    body = body | {"temperature": 0}
+    status, reply = forward(
+        parsing, "/v1/chat/completions", body | {"messages": MESSAGES, "return_token_ids": True}
+    )
+    assert status == 200, reply
+    prompt, (choice,) = json.loads(reply)["prompt_token_ids"], json.loads(reply)["choices"]
+    typed = request(prompt, body["max_tokens"], stopping={"stop_strings": body.get("stop", [])})
+    start, cut = {"request": typed, "chat_request": json.dumps(body).encode()}, len(choice["token_ids"]) - 1
+    whole, streamed, resumed = generate(
+        parsing, start | {"final_only": True}, start, start | {"sent": choice["token_ids"][:cut]}
+    )
+    assert (
+        whole.tokens == streamed.tokens == choice["token_ids"][:cut] + resumed.tokens == choice["token_ids"]
+    )
+    expected = join_deltas([choice["message"]])
+    assert expected[2] or choice["stop_reason"], "the model did nothing that shows the parsers at work"
+    assert join_deltas([whole.parsed[0]["message"]]) == expected
+    assert join_deltas(each["delta"] for each in streamed.parsed[:cut] + resumed.parsed) == expected
+    for answer in (whole, streamed, resumed):
+        assert [answer.parsed[-1][key] for key in ("finish_reason", "stop_reason")] == [
+            choice["finish_reason"],
+            choice["stop_reason"],
+        ]
+
+
+def test_the_public_path_gives_the_taps_tokens(parsing, bridge):
+    (public,), (tapped,) = (generate(server, request([504, 3575], 6)) for server in (parsing, bridge))
+    assert (public.tokens, public.finish) == (tapped.tokens, tapped.finish)
+    assert describe(parsing).fingerprint != describe(bridge).fingerprint
+
+
+def test_the_bridge_dies_with_its_engine_core_and_says_why(parsing):
+    """This is the end of that bridge, so it is the last test."""
+    children = psutil.Process(parsing.process.popen.pid).children()
+    core = max(children, key=lambda child: child.memory_info().rss)
+    with connect(parsing) as connection, suppress(grpc.RpcError):
+        connection.start(request([504], 1000, stopping={"ignore_eos": True}))
+        connection.read_until(lambda: connection.answers[0].tokens)
+        core.send_signal(signal.SIGKILL)
+        assert connection.read_all()[0].error.code == grpc.StatusCode.ABORTED.value[0]
+    assert parsing.process.popen.wait(300) == 1
+    line = "RuntimeError: The engine core exited unexpectedly, on SIGKILL"
+    assert explain(parsing.termination_log.read_text()) == (Reason.ENGINE_CRASHED, line)

@@ -1,0 +1,99 @@
+"""The tap beside the public path, over vLLM's own output processor and the same scripted engine steps."""
+
+import asyncio
+import random
+from dataclasses import asdict
+
+import pytest
+
+from tests.engine.calls import Recorder, request
+from tokenyard_worker.server.engine import Job
+
+pytestmark = pytest.mark.vllm
+
+PROMPT = [1, 2, 3]
+KINDS = ({}, {}, {}, {}, {"final_only": True}, {"request": request(PROMPT, 99, stream_interval=3)})
+
+
+def engine_steps(seed):
+    """With several tokens at once, idle steps, preemptions, and every kind of ending."""
+    from vllm.outputs import RequestError
+    from vllm.v1.engine import EngineCoreEvent, EngineCoreEventType, EngineCoreOutput, FinishReason
+
+    chance, running = random.Random(seed), [str(n) for n in range(len(KINDS))]
+    endings = [
+        {"finish_reason": reason} for reason in (FinishReason.STOP, FinishReason.LENGTH, FinishReason.ERROR)
+    ]
+    endings.append({"finish_reason": FinishReason.ERROR, "error": RequestError("validation_error", "No.")})
+    while running:
+        step = []
+        for name in [name for name in running if chance.random() < 0.9]:
+            more = chance.choice(endings) if chance.random() < 0.05 else {}
+            if more:
+                running.remove(name)
+            elif chance.random() < 0.1:
+                more = {
+                    "events": [EngineCoreEvent(chance.choice(list(EngineCoreEventType)), chance.random())]
+                }
+            step.append(EngineCoreOutput(name, chance.sample(range(1000), chance.choice([1, 1, 3])), **more))
+        yield step
+
+
+async def play(seed, tapped):
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
+    from vllm.v1.metrics.stats import IterationStats
+
+    from tokenyard_worker.bridge.follower import Follower
+    from tokenyard_worker.bridge.sampling import sampling_params
+    from tokenyard_worker.bridge.tap import Tap
+
+    processor, sinks, tasks, metrics, seen = OutputProcessor(None, collect_stats=True), [], [], [], []
+    process = processor.process_outputs
+    processor.process_outputs = lambda outputs, *rest, **more: (
+        seen.extend(outputs) or process(outputs, *rest, **more)
+    )
+    tap = Tap(processor) if tapped else None
+    for number, kind in enumerate(KINDS):
+        common = {"request": request(PROMPT, 99), "prompt": PROMPT, "max_tokens": 99, "final_only": False}
+        job = Job(id=str(number), wants_text=False, **common | kind)
+        params = sampling_params(job, {}, {})
+        collector = RequestOutputCollector(params.output_kind, job.id)
+        added = EngineCoreRequest(
+            job.id, PROMPT, None, params, None, 0.0, None, None, None, external_req_id=job.id
+        )
+        processor.add_request(added, None, queue=collector)
+        sinks.append(Recorder())
+        follower = Follower(job, sinks[-1], None, lambda: None)
+        tap.attach(collector, follower) if tap else tasks.append(
+            asyncio.create_task(follower.drain(collector))
+        )
+    for now, step in enumerate(engine_steps(seed)):
+        stats = IterationStats()
+        stats.iteration_timestamp = now
+        processor.process_outputs(step, now + 0.5, stats, weight_version="v1")
+        stats.inter_token_latencies_iter.sort()
+        metrics.append(vars(stats) | {"prompt_token_stats": asdict(stats.prompt_token_stats)})
+        await asyncio.sleep(0)
+    await asyncio.gather(*tasks)
+    return [sink.events for sink in sinks], metrics, len(seen)
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_the_tap_gives_the_same_outputs_and_metrics(vllm_config, seed):
+    *tapped, left_to_vllm = await play(seed, tapped=True)
+    *public, all_outputs = await play(seed, tapped=False)
+    assert tapped == public
+    assert left_to_vllm < all_outputs
+
+
+def test_the_tap_knows_all_that_an_engine_can_say(vllm_config):
+    from vllm.v1.engine import EngineCoreOutput
+
+    handled = {"request_id", "new_token_ids", "finish_reason", "events", "error", "watermarking"}
+    handled |= {"new_sampling_mask", "num_nans_in_logits"}
+    first = {"prefill_stats", "mm_cache_miss_hashes"}
+    last = {"stop_reason", "kv_transfer_params", "ec_transfer_params", "trace_headers"}
+    not_plain = {"new_logprobs", "new_prompt_logprobs_tensors", "prompt_token_id_logprobs", "pooling_output"}
+    unreported = {"routed_experts", "spec_decode_metrics"}
+    assert set(EngineCoreOutput.__struct_fields__) == handled | first | last | not_plain | unreported
