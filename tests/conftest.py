@@ -8,6 +8,7 @@ pytest_plugins = [
     "tests.support.vllm_rs",
     "tests.support.cluster",
     "tests.support.operator",
+    "tests.support.operator_node",
     "tests.support.frontends",
     "tests.support.vllm_serve",
 ]

@@ -15,7 +15,6 @@ from tests.support.operator_pods import SCHEDULER
 from tests.support.processes import Process, eventually, free_port
 from tokenyard_api.resource import API_VERSION, KIND
 from tokenyard_operator.cluster.api import KINDS
-from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import OWNER, ROLE
 
 CHART = ROOT / "charts/tokenyard"
@@ -25,6 +24,11 @@ _KINDS = KINDS | {
     kind: ("v1", kind.lower() + "s")
     for kind in ("Namespace", "Node", "PersistentVolume", "PersistentVolumeClaim", "ResourceQuota")
 }
+
+
+def overlay(base, changes):
+    both = (key for key in base.keys() & changes.keys() if isinstance(base[key], dict))
+    return base | changes | {key: overlay(base[key], changes[key]) for key in both}
 
 
 def resource(name="chat", /, **spec):
@@ -99,7 +103,7 @@ class Kube:
     def conditions(self, name):
         return conditions(self.get(KIND, name))
 
-    def wait(self, name, kind, reason=None, status="True", timeout=40):
+    def wait(self, name, kind, reason=None, status="True", timeout=180):
         """Returns the condition, once the current generation has it."""
 
         def reached():
@@ -141,11 +145,11 @@ class Operator:
         self.cluster, self.folder, self.release, self.values = cluster, folder, release, values
         self.process = None
 
-    def install(self, **changes):
+    def install(self, *options, **changes):
         """Also upgrades. The running process does not notice."""
-        (self.folder / "values.json").write_text(json.dumps(merge(self.values, changes)))
+        (self.folder / "values.json").write_text(json.dumps(overlay(self.values, changes)))
         flags = ("--install", "--create-namespace", "-n", self.release, "-f", self.folder / "values.json")
-        self.cluster.helm("upgrade", self.release, CHART, *flags)
+        self.cluster.helm("upgrade", self.release, CHART, *flags, *options)
         name = f"{self.release}-operator"
         settings = self.cluster.get("configmap", name, namespace=self.release)["data"]["settings.json"]
         (self.folder / "settings.json").write_text(settings)

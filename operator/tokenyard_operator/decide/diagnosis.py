@@ -16,8 +16,6 @@ _EXTENDED_RESOURCE = re.compile(r"Insufficient [^\s/]+/")
 _VOLUME = re.compile(r"persistentvolume|volume node affinity|volume zone", re.IGNORECASE)
 # How a process ends when the kubelet stops it.
 _STOPPED = (0, 137, 143)
-# What only the sidecar can see.
-_WATCHED = (Reason.STARTUP_TIMED_OUT, Reason.ENGINE_STALLED, Reason.ENGINE_VERSION_MISMATCH)
 # The kubelet may report a pod as not ready a little after it has restarted the container.
 _REPORTING_LAG = 10
 
@@ -96,10 +94,12 @@ def _unmounted(pod: Pod, warnings: list[tuple[str, str]]) -> Trouble | None:
 
 
 def _watched(pod: Pod, observed: Observed) -> Trouble | None:
+    """What only the sidecar can see. It keeps the reason until a restarted engine is ready."""
     for view in observed.views(pod):
-        if view.reason in _WATCHED:
+        if view.reason:
+            fact = view.detail if view.phase == "Failed" else f"The engine was restarted. Now: {view.detail}"
             return Trouble(
-                view.reason, f"Pod {pod.name}: {view.detail}", view.reason != Reason.ENGINE_STALLED
+                view.reason, f"Pod {pod.name}: {fact}", stalls=view.reason != Reason.ENGINE_STALLED
             )
     return None
 

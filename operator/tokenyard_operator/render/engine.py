@@ -28,6 +28,7 @@ if commit := os.environ.get("TOKENYARD_COMMIT"):
 os.environ["VLLM_RS_PYTHON"] = sys.executable
 os.execv(binary, [binary, *words])
 """
+_FLAG_AND_VALUE = re.compile(r"--?[A-Za-z][-\w.]*\s+\S")
 _PARALLELISM = re.compile(r"(?:^| )(?:--([tpd])[a-z]+[-_]parallel[-_]size|-([tpd])p)[ =](\d+)")
 
 
@@ -62,10 +63,15 @@ def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
 
 
 def _engine_flags(spec: Spec, pool: Pool) -> list[str]:
-    args = [*spec.engine.args, *pool.args]
+    args = [word for item in (*spec.engine.args, *pool.args) for word in _words(item)]
     if spec.engine.server == "mock":
         return args
     return [*(_tensor_parallelism(pool.gpus, args) if pool.gpus else cpu.FLAGS), *args]
+
+
+def _words(item: str) -> list[str]:
+    """People write a flag and its value as one item of the list. The value itself is never split."""
+    return item.strip().split(maxsplit=1) if _FLAG_AND_VALUE.match(item) else [item]
 
 
 def _tensor_parallelism(gpus: int, args: list[str]) -> list[str]:

@@ -1,0 +1,124 @@
+"""Real vLLM in real pods: the preflight, and each source of weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import boto3
+import pytest
+from botocore.exceptions import BotoCoreError, ClientError
+from huggingface_hub import hf_hub_download
+
+from scripts.cluster.hub import GATED_MODEL, GATED_TOKEN
+from tests.support.cluster import MODEL
+from tests.support.operator import secret
+from tests.support.operator_node import answer, claim, in_pod, small, steady_client
+from tests.support.processes import Process, eventually, free_port
+from tokenyard_api import cpu
+from tokenyard_api.resource import KIND
+
+pytestmark = pytest.mark.node
+
+SHORT = "--max-model-len=256"
+NO_HUB = {"name": "HF_ENDPOINT", "value": "http://127.0.0.1:1"}
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "open-sesame"}
+
+
+def snapshot():
+    return Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent
+
+
+def test_replace_keeps_the_only_gpu_serving_through_bad_edits(node, on_node, one_gpu, tmp_path):
+    tmp_path.chmod(0o777)
+    claim(on_node, "cache", tmp_path)
+    on_node.create(secret("hf", {"token": f"{GATED_TOKEN}\n"}))
+    on_node.create({"kind": "Service", "metadata": {"name": "vllm"}, "spec": {"ports": [{"port": 8000}]}})
+    # The GPU is only a number, so the engine is told to use the CPU.
+    environment = [{"name": name, "value": value} for name, value in cpu.ENVIRONMENT.items()]
+    workers = (
+        one_gpu | {"rollout": "Replace", "env": environment} | in_pod(securityContext={"runAsUser": 4242})
+    )
+    good = {
+        "model": GATED_MODEL,
+        "engine": {"image": None, "args": [*cpu.FLAGS, SHORT]},
+        "capabilities": {"toolParser": "hermes"},
+    }
+    credentials = {"huggingFace": {"secret": "hf"}}
+    on_node.create(
+        small(**good, servedName="m", workers=workers, credentials=credentials, cache={"claim": "cache"})
+    )
+    on_node.wait("chat", "Ready", timeout=800)
+    status, pods = on_node.get(KIND, "chat")["status"], on_node.pods("chat").keys()
+    assert (status["commit"], status["capabilities"]["toolParser"]) == (snapshot().name, "hermes")
+    assert list(tmp_path.glob("huggingface/hub/*/snapshots/*/model.safetensors"))
+
+    with steady_client(node, on_node, "chat", "m"):
+        for edit, reason in [
+            ({"engine": {"image": node.image.rpartition(":")[0] + ":absent"}}, "ImageNotFound"),
+            ({"engine": {"args": [*cpu.FLAGS, "--max-modle-len=256"]}}, "BadEngineFlag"),
+            ({"capabilities": {"toolParser": "hermez"}}, "BadEngineFlag"),
+            ({"engine": {"args": [*cpu.FLAGS, "--max-model-len=1000000"]}}, "ContextTooLong"),
+            ({"model": "org/absent"}, "ModelNotFound"),
+        ]:
+            on_node.edit("chat", **edit)
+            assert "preflight failed" in on_node.wait("chat", "Stalled", reason, timeout=400)["message"]
+            assert on_node.conditions("chat")["Available"]["status"] == "True"
+            on_node.edit("chat", **good)
+            on_node.wait("chat", "Ready")
+    assert on_node.pods("chat").keys() == pods
+    seen = [on_node.list(kind) for kind in (KIND, "Pod", "Event", "ControllerRevision", "ConfigMap")]
+    assert GATED_TOKEN not in json.dumps(seen) + node.kubectl(
+        "logs", "-n", "tokenyard", "deploy/tokenyard-operator"
+    )
+
+
+@pytest.fixture
+def object_store(node, node_admin, tmp_path):
+    """The URL of a SeaweedFS whose bucket `models` has the model under `small/`."""
+    address = node_admin.list("Node")[0]["status"]["addresses"][0]["address"]
+    keys = dict(zip(("accessKey", "secretKey"), S3_KEYS.values(), strict=True))
+    identities = {"identities": [{"name": "reader", "credentials": [keys], "actions": ["Admin"]}]}
+    (tmp_path / "s3.json").write_text(json.dumps(identities))
+    ports = {
+        f"{part}.port{kind}": free_port()
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    }
+    flags = {"dir": tmp_path, "ip": address, "s3.config": tmp_path / "s3.json", "master.telemetry": "false"}
+    flags |= ports | {"master.volumeSizeLimitMB": 512, "volume.max": 16, "s3.port.iceberg": 0}
+    command = [node.state / "enter", "weed", "server", "-s3", *(f"-{k}={v}" for k, v in flags.items())]
+    url = f"http://{address}:{ports['s3.port']}"
+    with Process(command, tmp_path / "weed.log") as server:
+        client = boto3.client(
+            "s3", endpoint_url=url, region_name="us-east-1", **{k.lower(): v for k, v in S3_KEYS.items()}
+        )
+
+        def create_bucket():
+            server.check_running()
+            return client.create_bucket(Bucket="models")
+
+        with node.network():
+            eventually(create_bucket, timeout=300, interval=1, tolerate=(BotoCoreError, ClientError))
+            for file in snapshot().glob("*.*"):
+                client.upload_file(file, "models", f"small/{file.name}")
+        yield url
+
+
+def test_weights_come_from_an_object_store_or_a_claim_with_no_hub(
+    node, on_node, object_store, tmp_path_factory
+):
+    folder = tmp_path_factory.mktemp("claim")
+    folder.chmod(0o755)
+    shutil.copytree(snapshot(), folder / "small", copy_function=shutil.copyfile)
+    claim(on_node, "models", folder)
+    on_node.create(
+        secret("s3", S3_KEYS | {"AWS_ENDPOINT_URL": object_store, "AWS_DEFAULT_REGION": "us-east-1"})
+    )
+    common = {"engine": {"args": [SHORT]}, "workers": {"env": [NO_HUB]}}
+    on_node.create(
+        small("s3", model="s3://models/small", credentials={"objectStore": {"secret": "s3"}}, **common)
+    )
+    on_node.create(small("pvc", model="pvc://models/small", **common))
+    for name in ("s3", "pvc"):
+        on_node.wait(name, "Ready", timeout=800)
+        assert "Paris" in answer(node, on_node, name, f"{name}://models/small")

@@ -1,0 +1,140 @@
+"""The operator dies, is upgraded, or loses the API server."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+
+import aiohttp
+import pytest
+from kubernetes.aio import config
+
+from tests.support.operator import pull_secret, resource
+from tests.support.processes import eventually
+from tokenyard_api.resource import KIND
+from tokenyard_operator.cluster.api import Api
+from tokenyard_operator.cluster.polling import Poller
+from tokenyard_operator.cluster.store import OWNED_KINDS
+from tokenyard_operator.reconcile import Operator
+from tokenyard_operator.render.names import OWNER
+from tokenyard_operator.settings import Settings
+
+pytestmark = pytest.mark.control_plane
+
+
+def versions(kube):
+    """Of all that the operator writes, except disruption budgets, whose controller is slow to settle."""
+    kinds = {*OWNED_KINDS, "Secret"} - {"PodDisruptionBudget"}
+    objects = [body for kind in sorted(kinds) for body in kube.list(kind, labelSelector=OWNER)]
+    return [body["metadata"].get("generation") or body["metadata"]["resourceVersion"] for body in objects]
+
+
+def pods_ever_made(kube):
+    return len(kube.list("Event", fieldSelector="reason=SuccessfulCreate"))
+
+
+def wait_for_a_full_round(kube):
+    """By the time that a new resource is ready, the older ones have had their turn."""
+    kube.create(resource("barrier"))
+    kube.wait("barrier", "Ready")
+    kube.delete(KIND, "barrier")
+
+
+class DiesAfterOneWrite(Api):
+    def __init__(self, client, seen):
+        super().__init__(client)
+        self.seen, self.dead = seen, asyncio.Event()
+
+    async def _call(self, method, path, *arguments):
+        reply = await super()._call(method, path, *arguments)
+        for body in reply.get("items", [reply]):
+            version = body["metadata"].get("resourceVersion")
+            changed = method != "GET" and version not in self.seen and body["kind"] != "Event"
+            self.seen.add(version)
+            if changed or method == "DELETE":
+                self.dead.set()
+                await asyncio.Future()
+        return reply
+
+
+async def one_life(operator, namespace, seconds):
+    """Whether it changed anything."""
+    settings = Settings.model_validate_json((operator.folder / "settings.json").read_text())
+    settings = settings.model_copy(update={"namespaces": [namespace]})
+    client = await config.new_client_from_config(str(operator.folder / "kubeconfig"))
+    async with client, aiohttp.ClientSession() as http:
+        api, others = DiesAfterOneWrite(client, set()), asyncio.all_tasks()
+        await Operator(api, Poller(api, http, settings), settings).start()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(api.dead.wait(), seconds)
+        for task in asyncio.all_tasks() - others:
+            task.cancel()
+    return api.dead.is_set()
+
+
+def test_dying_after_every_write_changes_no_outcome(kube, operator):
+    def run_until(kind):
+        for patience in itertools.count(0.5, 0.02):
+            asyncio.run(one_life(operator, kube.namespace, patience))
+            if kube.conditions("chat").get(kind, {}).get("status") == "True":
+                return
+
+    with operator.stopped():
+        kube.create(resource(workers={"rollout": "Replace"}))
+        run_until("Ready")
+        link, frontends = kube.get("Secret", "chat-link"), kube.pods("chat", "frontend").keys()
+        kube.edit("chat", workers={"podTemplate": {"metadata": {"annotations": {"pretend": "crash"}}}})
+        run_until("Stalled")
+        run_until("Available")
+        kube.edit("chat", workers={"podTemplate": None})
+        run_until("Ready")
+    assert (kube.get("Secret", "chat-link"), kube.pods("chat", "frontend").keys()) == (link, frontends)
+    assert [len(kube.list(kind)) for kind in ("Deployment", "Service", "Pod")] == [2, 2, 3]
+    # Two frontends, the first worker, the one that crashed, and the one that came back.
+    assert eventually(lambda: pods_ever_made(kube) >= 5) and pods_ever_made(kube) == 5
+
+
+def test_an_upgrade_restarts_nothing_until_a_user_asks(kube, operator):
+    for name in ("a", "b"):
+        kube.create(pull_secret(name, {"registry.example.com": {"username": "me", "password": "x"}}))
+    kube.create(resource(credentials={"registries": ["a", "b"]}))
+    kube.wait("chat", "Ready")
+    kube.edit("chat", credentials={"registries": ["b", "a"]})
+    kube.patch(KIND, "chat", {"metadata": {"annotations": {"team": "search"}}})
+    kube.wait("chat", "Ready")
+    before, status = versions(kube), kube.get(KIND, "chat")["metadata"]["resourceVersion"]
+    assert pods_ever_made(kube) <= 3
+
+    try:
+        with operator.stopped():
+            operator.install(images={"light": "light:next", "worker": "worker:next"})
+        wait_for_a_full_round(kube)
+        eventually(lambda: versions(kube) == before, timeout=120, interval=0.5)
+        assert kube.get(KIND, "chat")["metadata"]["resourceVersion"] == status
+
+        kube.patch(KIND, "chat", {"metadata": {"annotations": {"tokenyard.dev/refresh": "now"}}})
+        eventually(
+            lambda: (
+                [p["spec"]["containers"][0]["image"] for p in kube.pods("chat").values()] == ["worker:next"]
+            )
+        )
+    finally:
+        with operator.stopped():
+            operator.install()
+
+
+def test_it_converges_after_the_api_server_restarts(control_plane, kube, operator):
+    kube.create(resource())
+    kube.wait("chat", "Ready")
+    pods = kube.pods("chat").keys()
+    kube.create(resource("midway"))
+    control_plane.restart_api_server()
+    eventually(lambda: kube.edit("chat", workers={"replicas": 2}), interval=0.5)
+
+    def converged():
+        operator.restart_if_exited()
+        return all(
+            kube.conditions(name).get("Ready", {}).get("status") == "True" for name in ("chat", "midway")
+        )
+
+    eventually(converged, timeout=300, interval=0.5)
+    assert pods < kube.pods("chat").keys() and len(kube.list("Pod")) == 7
