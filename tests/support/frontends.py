@@ -1,7 +1,9 @@
 """The frontend as a process, alone or over workers of its own."""
 
 import json
+import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -9,10 +11,17 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engines import SERVED_NAME, launch_mock
-from tests.support.processes import Process, eventually, free_port
+from tests.support.processes import Process, eventually, free_port, require
 from tests.support.sidecars import Sidecar
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.reports import FrontendReport
+
+
+def light_python():
+    """The interpreter that has the light image's packages."""
+    python = Path(sys.prefix, "light/bin/python")
+    require(python.exists(), "the light environment that `make install` makes")
+    return str(python)
 
 
 def http_client(url):
@@ -125,3 +134,15 @@ def mock_worker(shared_yard, mock, link_tls):
 def mock_frontend(shared_yard, mock_worker, link_tls):
     """Over the shared mock, with TLS. Do not crash or stall that."""
     return shared_yard.frontend(mock_worker, link_tls=link_tls).wait_for_workers()
+
+
+@pytest.fixture(scope="session")
+def bridge_worker(shared_yard, bridge, link_tls):
+    return shared_yard.worker(bridge, link_tls=link_tls)
+
+
+@pytest.fixture(scope="session")
+def bridge_frontend(shared_yard, bridge_worker, link_tls):
+    """As it ships, over real vLLM."""
+    options = {"python": light_python(), "link_tls": link_tls, "native_generate": True}
+    return shared_yard.frontend(bridge_worker, **options).wait_for_workers()

@@ -40,7 +40,7 @@ def _normalize(message: Message, where: str, as_parts: bool) -> Message:
     if as_parts and role != "tool":
         result["content"] = [{"type": "text", "text": text} for text in texts]
     else:
-        result["content"] = "\n".join(texts)
+        result["content"] = "\n".join(texts if as_parts else filter(None, texts))
     if role == "assistant":
         result |= _assistant_fields(message, where)
     elif role == "tool" and "tool_call_id" in message:

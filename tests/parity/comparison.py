@@ -1,0 +1,82 @@
+"""Sends requests to two servers, and reduces each reply to what must be equal."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pprint import pformat
+
+from tests.support.frontends import events
+
+# Chosen at random, or by the clock or the build.
+_VOLATILE = {"id", "created", "created_at", "request_id", "system_fingerprint", "completed_at"}
+
+
+def ask_all(client, cases):
+    """Starts the requests and returns a future for each. The engine batches them."""
+    pool = ThreadPoolExecutor(8)
+    futures = [pool.submit(_ask, client, path, body) for path, body in cases]
+    pool.shutdown(wait=False)
+    return futures
+
+
+def _ask(client, path, body):
+    with client.stream("POST", path, json=body) as response:
+        if "event-stream" in response.headers["content-type"]:
+            *chunks, done = events(response)
+            assert done == "[DONE]"
+            # vLLM sends a stream's head before its engine has checked the request.
+            status, reply = (
+                (chunks[0]["error"]["code"], chunks[0]) if "error" in chunks[0] else (200, _join(chunks))
+            )
+        else:
+            status, reply = response.status_code, json.loads(response.read())
+    return status, _essence(reply) if status == 200 else reply
+
+
+def _join(chunks):
+    """As a client would. How the text is cut into chunks may differ."""
+    choices, whole = {}, {}
+    for chunk in chunks:
+        for choice in chunk.pop("choices"):
+            _add(choices.setdefault(choice.pop("index"), {}), choice)
+        whole |= {key: value for key, value in chunk.items() if value is not None}
+    return whole | {"choices": choices}
+
+
+def _add(whole, part):
+    for key, value in part.items():
+        if key == "tool_calls":
+            for call in value:
+                _add(whole.setdefault(key, {}).setdefault(call.pop("index"), {}), call)
+        elif isinstance(value, dict):
+            _add(whole.setdefault(key, {}), value)
+        elif value is not None:
+            whole[key] = whole[key] + value if key in whole else value
+
+
+def _essence(value):
+    if isinstance(value, dict):
+        return {k: _essence(v) for k, v in value.items() if v is not None and k not in _VOLATILE}
+    return [_essence(item) for item in value] if isinstance(value, list) else value
+
+
+def _close(a, b):
+    """Logprobs depend a little on which requests share a batch."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_close(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_close, a, b))
+    return abs(a - b) < 1e-3 if isinstance(a, float) and isinstance(b, float) else a == b
+
+
+def differences(cases, theirs, ours, excused=lambda status, reply: False):
+    found = []
+    for case, wanted, got in zip(cases, theirs, ours, strict=True):
+        (their_status, their_reply), (status, reply) = wanted.result(), got.result()
+        if status == 200:
+            same = _close(their_reply, reply)
+        else:
+            same = status == their_status and reply["error"].keys() == their_reply["error"].keys()
+        if not (same or excused(status, reply)):
+            shown = {"request": case, "vllm serve": (their_status, their_reply), "ours": (status, reply)}
+            found.append(pformat(shown, width=160, compact=True, sort_dicts=False)[:5000])
+    return "\n\n".join(found)
