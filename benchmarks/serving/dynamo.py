@@ -28,7 +28,7 @@ _SETTINGS = {
         for part in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
     },
     # Its cheapest known settings.
-    "DYN_LOG": "warn,request_span=warn",
+    "DYN_LOG": "warn",
     "DYN_TOKENIZER": "fastokens",
     "DYN_TOKENIZER_CACHE": "0",
 }

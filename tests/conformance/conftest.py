@@ -6,10 +6,12 @@ import pytest
 from tests.support.sidecars import Sidecar
 from tokenyard_api.connections import CLIENT_OPTIONS
 
-REAL = [pytest.param(name, marks=pytest.mark.vllm) for name in ("vllm_rs", "bridge")]
+REAL = ("vllm_rs", "bridge")
 
 
-@pytest.fixture(scope="session", params=["mock", *REAL])
+@pytest.fixture(
+    scope="session", params=["mock", *(pytest.param(name, marks=pytest.mark.vllm) for name in REAL)]
+)
 def server_name(request):
     return request.param
 
@@ -17,8 +19,10 @@ def server_name(request):
 @pytest.fixture(scope="session")
 def server(request, server_name):
     if server_name != "mock":
-        request.getfixturevalue("starting_vllm_rs")
-        request.getfixturevalue("starting_bridge")
+        # The real servers that this run will need start side by side.
+        calls = (item.callspec for item in request.session.items if hasattr(item, "callspec"))
+        for name in {call.params.get("server_name") for call in calls} & {*REAL}:
+            request.getfixturevalue(f"starting_{name}")
     return request.getfixturevalue(server_name)
 
 
