@@ -137,9 +137,8 @@ def _add_rendering(card: ModelCard, renderer: Any) -> None:
     # A tokenizer's JSON also holds the truncation and padding of its last call.
     source = msgspec.json.decode(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     card.tokenizer = msgspec.json.encode(source)
-    default, tool_use = (
-        vllm.resolve_chat_template(tokenizer, given, tools, model_config=config) for tools in (None, [{}])
-    )
+    default = vllm.resolve_chat_template(tokenizer, given, None, model_config=config)
+    tool_use = vllm.resolve_chat_template(tokenizer, given, [{}], model_config=config)
     if default:
         card.chat_templates["default"] = default
     if tool_use and tool_use != default:

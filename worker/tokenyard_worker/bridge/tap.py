@@ -43,10 +43,10 @@ class Tap:
     def _process(self, outputs: list[Any], timestamp: float, iteration: Any, **more: Any) -> Any:
         rest, plain = [], self._plain
         for output in outputs:
-            follower, state = plain.get(output.request_id, (None, None))
+            entry = plain.get(output.request_id)
             if (
-                follower is None
-                or state.is_prefilling
+                entry is None
+                or entry[1].is_prefilling
                 or output.finish_reason is not None
                 or output.events is not None
                 or output.error is not None
@@ -56,6 +56,7 @@ class Tap:
             ):
                 rest.append(output)
                 continue
+            follower, state = entry
             tokens, stats = output.new_token_ids, state.stats
             for token in tokens:
                 follower.sink.token(token)

@@ -22,7 +22,7 @@ class PrefixCache:
         # The first is the next to go.
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._numbers = itertools.count()
-        self._socket = zmq.Context.instance().socket(zmq.PUB)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
         self._socket.linger, self._socket.sndhwm = 0, HIGH_WATER_MARK
         self.source = KvEventSource(
             transport="zmq",
