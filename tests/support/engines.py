@@ -6,6 +6,7 @@ With $TOKENYARD_TEST_BRIDGE set to an address, `bridge` is the one that runs the
 import importlib.util
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
 import pytest
@@ -115,3 +116,33 @@ def starting_bridge(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bridge(starting_bridge):
     return starting_bridge.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def thinking_model(tmp_path_factory):
+    """The test model, with four spare tokens renamed to the markers of reasoning and tool calls."""
+    require_vllm()
+    from huggingface_hub import snapshot_download
+
+    folder = tmp_path_factory.mktemp("thinking")
+    names = {
+        "<repo_name>": "<think>",
+        "<reponame>": "</think>",
+        "<file_sep>": "<tool_call>",
+        "<filename>": "</tool_call>",
+    }
+    files = [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ]
+    source = Path(snapshot_download(MODEL, allow_patterns=files))
+    for name in files[:-1]:
+        text = (source / name).read_text()
+        for old, new in names.items():
+            text = text.replace(old, new)
+        (folder / name).write_text(text)
+    (folder / files[-1]).symlink_to(source / files[-1])
+    return str(folder)
