@@ -1,5 +1,7 @@
 """The chart on a real API server."""
 
+import json
+
 import pytest
 
 from scripts.generate import install_manifest
@@ -78,7 +80,8 @@ def test_the_crd_is_upgraded_with_the_chart_and_survives_it(control_plane, opera
         control_plane.helm("uninstall", "tokenyard", "-n", "tokenyard")
         assert kube.exists(KIND, "chat")
         # As an older release would have left it.
-        older = '[{"op": "remove", "path": "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/cache"}]'
+        field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/cache"
+        older = json.dumps([{"op": "remove", "path": field}])
         control_plane.kubectl("patch", crd, "--type=json", "--field-manager=older", "-p", older)
         operator.install("--force-conflicts")
     assert "cache" in control_plane.kubectl("get", crd, "-o", "jsonpath={..spec.properties.cache}")

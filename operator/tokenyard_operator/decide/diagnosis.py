@@ -41,7 +41,7 @@ def progress(pod: Pod, observed: Observed) -> tuple[str, str]:
         return "Loading", f"Pod {pod.name}: {detail}"
     if condition(pod.body, "PodScheduled").get("status") != "True":
         return "Starting", f"Pod {pod.name} waits for a node."
-    doing = "pulling its images" if pod.phase == "Pending" else "starting"
+    doing = "pulling its images and starting" if pod.phase == "Pending" else "starting"
     return "Starting", f"Pod {pod.name} is {doing}."
 
 

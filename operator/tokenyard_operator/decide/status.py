@@ -131,9 +131,7 @@ def _role(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -
     tally = f"{count.updated} of {count.desired} pods of {rollout.role} run the current spec."
     alive = sum(pod.alive for pod in observed.pods_of(rollout.role))
     if not (count.updated == alive == count.desired and _is_rolled_out(rollout, count.desired, observed)):
-        return Finding(
-            "False", "RollingOut" if alive > min(count.updated, count.desired) else "Starting", tally
-        )
+        return Finding("False", "RollingOut" if alive else "Starting", tally)
     if not count.desired:
         return Finding("False", _SCALED_TO_ZERO, f"{rollout.role}.replicas is 0.")
     if rollout.role != FRONTEND and not all(map(observed.routed_by_all, updated)):

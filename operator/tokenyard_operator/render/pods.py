@@ -86,7 +86,7 @@ def customize(
 ) -> Json:
     trusted = _overlay(base, _defaults(role, settings))
     result = _overlay(trusted, roles(resource.spec)[role].pod_template)
-    result = merge(result, {"metadata": {"labels": labels(resource, role)}, "spec": {}})
+    result = merge(result, {"metadata": {"labels": labels(resource, role)}})
     check_rights(trusted, result, settings.allow)
 
     names = [*resource.spec.credentials.registries]
@@ -112,14 +112,24 @@ def _defaults(role: Role, settings: Settings) -> Json:
 
 
 def _overlay(base: Json, template: Json) -> Json:
-    """The sidecar is an init container, but people look for it among the containers: accept both."""
     if unknown := sorted(template.keys() - {"metadata", "spec"}):
         raise TemplateRefused(f"podTemplate.{unknown[0]} is unknown: a template has metadata and spec")
-    merged = merge(base, template)
-    native = {item["name"] for item in base["spec"].get("initContainers", [])}
-    containers = merged.get("spec", {}).get("containers", [])
-    moved = {
-        "containers": [{"name": c["name"], "$patch": "delete"} for c in containers if c["name"] in native],
-        "initContainers": [c for c in containers if c["name"] in native],
-    }
-    return merge(merged, {"spec": moved}) if moved["initContainers"] else merged
+    merged = merge({"metadata": {}, "spec": {}}, merge(base, template))
+    spec = merged["spec"]
+    for kind in ("initContainers", "containers"):
+        if lost := sorted(_names(base["spec"], kind) - _names(spec, kind)):
+            raise TemplateRefused(f"podTemplate must not remove the container {lost[0]}")
+    # The sidecar is an init container, but people look for it among the containers: accept both.
+    if misplaced := [c for c in spec["containers"] if c["name"] in _names(base["spec"], "initContainers")]:
+        removed = [{"name": c["name"], "$patch": "delete"} for c in misplaced]
+        spec = merge(spec, {"containers": removed, "initContainers": misplaced})
+    for kind in spec.keys() & {"initContainers", "containers"}:
+        ours = _names(base["spec"], kind)
+        spec[kind] = [
+            c if c["name"] in ours else merge({"securityContext": _CONFINED}, c) for c in spec[kind]
+        ]
+    return merged | {"spec": spec}
+
+
+def _names(spec: Json, kind: str) -> set[str]:
+    return {item["name"] for item in spec.get(kind, [])}
