@@ -38,7 +38,7 @@ test-kind: $(INSTALLED)
 	KIND_VERSION=v0.30.0 .venv/kind/bin/pytest --kind tests/e2e tests/cli -m node -k "not vllm"
 
 test-worker-image: $(INSTALLED)
-	$(BIN)/pytest --worker-image tests/e2e/test_worker_image.py
+	$(BIN)/pytest --worker-image tests/packaging/test_worker_image.py
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.serving

@@ -32,7 +32,7 @@ def ask(server: subprocess.Popen[str]) -> int:
         return server.wait()
     url = ready.split()[-1]
     print(f"{ready}\n> {QUESTION}", flush=True)
-    failed = subprocess.call([*TOKENYARD, "chat", url, QUESTION, "--max-tokens=100"])
+    failed = subprocess.call([*TOKENYARD, "chat", url, QUESTION, "--max-tokens=100", "--temperature=0"])
     if not failed and sys.stdin.isatty() and sys.stdout.isatty():
         print(f"\nStill serving the OpenAI API at {url}. Ctrl-C stops it.")
         server.wait()

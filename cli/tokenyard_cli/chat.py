@@ -18,7 +18,8 @@ class Conversation:
     url: str
     api_key: str | None = None
     model: str | None = None
-    max_tokens: int | None = None
+    # Fields of the request. None leaves one to the model.
+    sampling: dict[str, float | None] = field(default_factory=dict)
     messages: list[dict[str, str]] = field(default_factory=list)
 
     def ask(self, prompt: str) -> None:
@@ -52,7 +53,7 @@ class Conversation:
 
     def _stream(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
         self.model = self.model or self._first_model()
-        request = {"model": self.model, "messages": messages, "max_tokens": self.max_tokens, "stream": True}
+        request = {"model": self.model, "messages": messages, "stream": True, **self.sampling}
         for line in self._lines("/v1/chat/completions", json.dumps(request).encode()):
             if not line.startswith(b"data:"):
                 continue

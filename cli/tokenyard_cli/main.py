@@ -135,6 +135,7 @@ def chat(
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     model: Annotated[str | None, Option(help="By default, the first that the deployment lists.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The limit for each answer.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="By default, the model's own.")] = None,
     api_key: Annotated[str | None, Option(envvar="TOKENYARD_API_KEY", help="Prefer the variable.")] = None,
     namespace: Namespace = None,
     context: Context = None,
@@ -149,7 +150,8 @@ def chat(
             reporting.Snapshot.take(kubectl, name).require_available()
             url = stack.enter_context(kubectl.forward(name, HTTP_PORT))
         opening = [{"role": "system", "content": system}] if system else []
-        conversation = Conversation(url, api_key, model, max_tokens, opening)
+        sampling = {"max_tokens": max_tokens, "temperature": temperature}
+        conversation = Conversation(url, api_key, model, sampling, opening)
         if prompt is None and sys.stdin.isatty():
             conversation.converse()
         else:

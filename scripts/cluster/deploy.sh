@@ -8,6 +8,15 @@ STATE=$(realpath "$1")
 packages=$(site_packages)
 exec 9>"$STATE/deploy.lock" && flock 9
 
+# Pods cannot write bytecode into the mount, and without it an engine takes three times as long to start.
+compile_packages() {
+  [[ ! $ROOT/.venv/.compiled -nt $ROOT/.venv/.installed ]] || return 0
+  # Some packages ship templates that are not valid Python.
+  "$PYTHON" -W ignore -m compileall -qq -j 0 "$packages" || true
+  touch "$ROOT/.venv/.compiled"
+}
+compile_packages &
+
 echo "Building the light image"
 image=$("$HERE/build.sh" operator)
 "$HERE/push.sh" "$STATE" "$image"
@@ -33,4 +42,5 @@ ensure secret docker-registry registry -n tokenyard --from-file ".dockerconfigjs
 "$STATE/enter" helm upgrade --install tokenyard "$ROOT/charts/tokenyard" -n tokenyard -f "$STATE/values.yaml" >/dev/null
 echo "$image" >"$STATE/image"
 "$STATE/enter" kubectl rollout status deployment -n tokenyard --timeout 300s >/dev/null
+wait
 echo "The operator runs $image. Try: $1/enter kubectl apply -f manifests/examples/cpu.yaml"

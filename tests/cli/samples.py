@@ -32,6 +32,7 @@ SAME = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "flag and value as one item": CLEAN.replace('", "8192', " 8192").encode(),
     "comments": ("# chat\n" + CLEAN.replace("\n", "  # note\n")).encode(),
     "trailing blanks, no last newline": CLEAN.replace("\n", " \t\n").rstrip().encode(),
     "several documents": f"---\n# nothing\n---\n{_SECRET}---\n{CLEAN}---\n".encode(),

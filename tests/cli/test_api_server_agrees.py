@@ -7,8 +7,15 @@ import yaml
 
 from tests.cli.samples import CLEAN, REFUSED, SAME
 from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render import render
+from tokenyard_operator.settings import Settings
 
 pytestmark = pytest.mark.node
+
+
+def rendered(document):
+    resource = InferenceDeployment.parse(document | {"metadata": {"name": "chat"}})
+    return render(resource, Settings())
 
 
 def apply(node, content, tmp_path):
@@ -24,8 +31,7 @@ def test_a_file_saved_another_way_is_the_same_resource(node, tmp_path, way):
     assert done.returncode == 0, done.stderr
     stored = json.loads(done.stdout)
     stored = stored.get("items", [stored])[-1]
-    clean = InferenceDeployment.parse(yaml.safe_load(CLEAN))
-    assert InferenceDeployment.parse(stored).spec.model_dump() == clean.spec.model_dump()
+    assert rendered(stored) == rendered(yaml.safe_load(CLEAN))
 
 
 @pytest.mark.parametrize("message", REFUSED)

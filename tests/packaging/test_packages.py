@@ -78,7 +78,7 @@ def test_the_demo_streams_from_real_vllm_with_the_wheel_alone(dist, tmp_path):
     assert where.stdout.startswith(str(packages))
     done = run(python, ROOT / "scripts/demo.py", cwd=tmp_path, input="")
     _, _, answer = done.stdout.partition("what is Kubernetes?\n")
-    assert "container" in answer
+    assert answer.startswith("Kubernetes is ")
 
 
 def test_one_version_covers_package_chart_and_images():

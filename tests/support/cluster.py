@@ -23,6 +23,7 @@ from tests.support.processes import eventually, require
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "scripts/cluster"
+BUILDAH = ("bash", "-c", f'source {SCRIPTS}/lib.sh; exec "${{BUILDAH[@]}}" "$@"', "buildah")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -40,8 +41,7 @@ def run(*command, input=None, check=True, **options):
 
 def buildah(*arguments, **options):
     """With the cluster's image store, which holds a stand-in for python:3.11-slim."""
-    script = f'source {SCRIPTS}/lib.sh; "${{BUILDAH[@]}}" "$@"'
-    return run("bash", "-c", script, "buildah", *arguments, **options)
+    return run(*BUILDAH, *arguments, **options)
 
 
 class Cluster:
@@ -111,10 +111,10 @@ class Node(Cluster):
             finally:
                 _join_namespace(outside)
 
-    def wait_ready(self, name, namespace="default", timeout="10m"):
+    def wait_ready(self, name, namespace="default"):
         waited = self.run(
             *("kubectl", "wait", "-n", namespace, f"inferencedeployment/{name}"),
-            *("--for=condition=Ready", f"--timeout={timeout}"),
+            *("--for=condition=Ready", "--timeout=600s"),
             check=False,
         )
         assert waited.returncode == 0, self.kubectl("describe", "-n", namespace, "inferencedeployments,pods")
