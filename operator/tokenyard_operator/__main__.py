@@ -51,7 +51,7 @@ def kopf_settings() -> kopf.OperatorSettings:
 def watch(store: Store, relisted: asyncio.Event) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
-    async def remember(event: Any, param: Any, **_: Any) -> None:
+    async def remember(*, event: Any, param: Any = None, **_: Any) -> None:
         if event["type"] is None:
             relisted.set()
         (store.remove if event["type"] == "DELETED" else store.put)(param, event["object"])

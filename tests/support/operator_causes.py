@@ -96,12 +96,16 @@ def provoke(node, admin, folder):
         outcomes = {}
 
         def collect():
-            for kube in namespaces:
-                for body in kube.list(KIND):
-                    if conditions(body).get("Stalled", {}).get("status") == "True":
-                        outcomes[body["metadata"]["name"]] = _outcome(kube, body)
-                        kube.delete(KIND, body["metadata"]["name"])
-            assert outcomes.keys() == EXPECTED.keys(), f"not stalled: {EXPECTED.keys() - outcomes.keys()}"
+            waiting = {}
+            for kube, body in [(kube, body) for kube in namespaces for body in kube.list(KIND)]:
+                name, found = body["metadata"]["name"], conditions(body)
+                stalled = found.get("Stalled", {})
+                if (stalled.get("status"), stalled.get("reason")) == ("True", EXPECTED[name][0]):
+                    outcomes[name] = _outcome(kube, body)
+                    kube.delete(KIND, name)
+                else:
+                    waiting[name] = found.get("Ready")
+            assert not waiting, waiting
             return outcomes
 
         return eventually(collect, timeout=800, interval=1)

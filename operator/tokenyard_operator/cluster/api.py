@@ -42,6 +42,8 @@ class ApiFailure(Exception):
     @property
     def is_refusal(self) -> bool:
         """Whether the same request would fail again. An unknown field in an apply is given a 500."""
+        if "because it is being terminated" in self.message:
+            return False  # The resource is about to go with its namespace.
         return self.status in (400, 403, 413, 422) or "failed to create typed patch object" in self.message
 
 

@@ -94,7 +94,7 @@ class Store:
 
         Only the first call may `fill`. Later, a list could bring back what a watch has just removed.
         """
-        for namespace in namespaces or [None]:
+        for namespace in namespaces or (None,):
             for kind in (*OWNED_KINDS, KIND):
                 await self._synchronize_kind(api, kind, namespace, fill)
 
