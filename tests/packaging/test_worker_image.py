@@ -45,6 +45,7 @@ def test_the_worker_image_serves_real_vllm_as_its_own_user(container, yard, tmp_
         try:
             engine = EngineServer(bridge.listen, process).wait_ready(timeout=1800)
             frontend = yard.frontend(yard.worker(engine))
+            frontend.wait_for_workers()
             reply = frontend.complete("The capital of France is", max_tokens=2, temperature=0)
         finally:
             # buildah passes this signal on to the container, which is outside its process group.
