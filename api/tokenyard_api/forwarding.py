@@ -47,6 +47,9 @@ def guard(body: Mapping[str, Any], multimodal: bool) -> None:
     guard_steering(body)
     if isinstance(sampling := body.get("sampling_params"), dict):
         guard_steering(sampling)
+    if body.get("encoding_format") == "bytes":
+        problem = "`bytes` describes its vectors in a header, which is not passed on. Use `bytes_only`."
+        raise ApiError(400, problem, "encoding_format")
     if not multimodal and body.get("features"):
         raise ApiError(400, "`features` needs `capabilities.multimodal`, which is off.", "features")
     for field in _CONTENT:

@@ -13,16 +13,22 @@ from aiohttp import web
 from tokenyard_api import logs
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
+from tokenyard_frontend.embeddings.inputs import sample_input_ids
 from tokenyard_frontend.fleet.fleet import Fleet
 from tokenyard_frontend.http.api import Api
 from tokenyard_frontend.http.keys import Keys
 from tokenyard_frontend.http.status import Status
 from tokenyard_frontend.model.library import Library
+from tokenyard_frontend.model.model import Model
 from tokenyard_frontend.openai.prompts import sample_ids
 
 log = logging.getLogger("tokenyard_frontend")
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+def tokenize_sample(model: Model, body: dict[str, object]) -> list[int]:
+    return sample_input_ids(model, body) if "input" in body else sample_ids(model, body)
 
 
 async def listen(handler: Handler, options: FrontendOptions, port: int) -> web.ServerRunner:
@@ -42,7 +48,7 @@ async def serve(options: FrontendOptions) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    fleet = Fleet(options, Library(None if options.use_vllm_tokenizer else sample_ids))
+    fleet = Fleet(options, Library(None if options.use_vllm_tokenizer else tokenize_sample))
     keys = Keys(options.api_keys) if options.api_keys else None
     api = Api(options, fleet, keys)
     api_runner = await listen(api.handle, options, options.port)

@@ -11,6 +11,7 @@ from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import Capabilities
+from tokenyard_frontend.embeddings.reply import EmbeddingReply
 from tokenyard_frontend.fleet.fleet import Fleet
 from tokenyard_frontend.fleet.job import ModelReplaced
 from tokenyard_frontend.http import bodies
@@ -77,7 +78,9 @@ class Inference:
         self._fleet.check_room()
         return await (reply.run() if reply else pass_through(call, self._fleet.dispatcher, model.fingerprint))
 
-    def _prepare(self, call: Call, model: Model, capabilities: Capabilities) -> Reply:
+    def _prepare(self, call: Call, model: Model, capabilities: Capabilities) -> Reply | EmbeddingReply:
+        if call.route == "/v1/embeddings" and capabilities.embed_input:
+            return EmbeddingReply(call, self._fleet.dispatcher, model, self._options.choices)
         if model.engine_tokenizes:
             raise NeedsEngine(None, f"Tokenizing in the engine ({model.engine_tokenizes})")
         match call.route:

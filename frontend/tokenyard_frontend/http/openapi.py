@@ -7,12 +7,14 @@ import msgspec
 
 from tokenyard_api import forwarding
 from tokenyard_api.options import FrontendOptions
+from tokenyard_frontend.embeddings.inputs import EmbeddingRequest
 from tokenyard_frontend.openai.native import NativeRequest
 from tokenyard_frontend.openai.requests import ChatRequest, CompletionRequest
 
 _BODIES: dict[str, type] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/embeddings": EmbeddingRequest,
     forwarding.NATIVE_GENERATE: NativeRequest,
 }
 _REPLIES = {"200": {"description": "As from `vllm serve`."}, "default": {"description": "An `error` object."}}

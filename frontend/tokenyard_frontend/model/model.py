@@ -22,6 +22,7 @@ class ServerSettings(msgspec.Struct):
     exclude_tools_when_tool_choice_none: bool = False
     reasoning_effort_map: dict[str, str] | None = None
     truncation_side: Side = "left"
+    do_lower_case: bool = False
     system_fingerprint: str | None = None
 
 

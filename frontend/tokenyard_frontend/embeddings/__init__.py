@@ -1,0 +1,1 @@
+"""`/v1/embeddings`: its inputs, their way to the workers, and the reply."""
