@@ -1,7 +1,6 @@
 """The operator dies, is upgraded, or loses the API server."""
 
 import asyncio
-import itertools
 from contextlib import suppress
 
 import aiohttp
@@ -73,10 +72,10 @@ async def one_life(operator, namespace, seconds):
 
 def test_dying_after_every_write_changes_no_outcome(kube, operator):
     def run_until(kind):
-        for patience in itertools.count(0.5, 0.02):
-            asyncio.run(one_life(operator, kube.namespace, patience))
-            if kube.conditions("chat").get(kind, {}).get("status") == "True":
-                return
+        patience = 0.5
+        while kube.conditions("chat").get(kind, {}).get("status") != "True":
+            if not asyncio.run(one_life(operator, kube.namespace, patience)):
+                patience *= 1.5
 
     with operator.stopped():
         kube.create(resource(workers={"rollout": "Replace"}))
@@ -84,7 +83,7 @@ def test_dying_after_every_write_changes_no_outcome(kube, operator):
         link, frontends = kube.get("Secret", "chat-link"), kube.pods("chat", "frontend").keys()
         kube.edit("chat", workers={"podTemplate": {"metadata": {"annotations": {"pretend": "crash"}}}})
         run_until("Stalled")
-        run_until("Available")
+        eventually(lambda: pods_ever_made(kube) == 5, interval=0.25)
         kube.edit("chat", workers={"podTemplate": None})
         run_until("Ready")
     assert (kube.get("Secret", "chat-link"), kube.pods("chat", "frontend").keys()) == (link, frontends)

@@ -97,7 +97,7 @@ def provoke(node, admin, folder):
 
         def collect():
             waiting = {}
-            for kube, body in [(kube, body) for kube in namespaces for body in kube.list(KIND)]:
+            for kube, body in [(each, item) for each in namespaces for item in each.list(KIND)]:
                 name, found = body["metadata"]["name"], conditions(body)
                 stalled = found.get("Stalled", {})
                 if (stalled.get("status"), stalled.get("reason")) == ("True", EXPECTED[name][0]):

@@ -66,7 +66,9 @@ def _awaits_dns(resource: InferenceDeployment, rollout: Rollout, observed: Obser
     alive = [pod for pod in observed.pods_of(rollout.role) if pod.alive]
     new = [pod for pod in alive if pod.revision == rollout.running.id]
     wanted = roles(resource.spec)[rollout.role].replicas
-    return len(new) < len(alive) and sum(map(observed.routed_by_all, new)) < wanted
+    # A `kubectl rollout restart` shows only as one pod too many.
+    replacing = len(alive) > min(len(new), wanted)
+    return replacing and not (len(new) >= wanted and all(map(observed.routed_by_all, new)))
 
 
 def _preflight(

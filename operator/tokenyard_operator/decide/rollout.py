@@ -95,8 +95,9 @@ def _choose(
     """The revision that the spec asks for, or why there can be none."""
     inputs = inputs_of(resource, role)
     recorded = next((r for r in reversed(history) if r.inputs == inputs), None)
-    # One that has never worked has nothing to lose, and new settings may be its cure.
-    if recorded and (recorded.verdict == Verdict.WORKING or _is_loading(recorded, role, observed)):
+    # One that is still failing is rendered again: it has nothing to lose, and new settings may be its cure.
+    settled = (Verdict.WORKING, Verdict.ROLLED_BACK)
+    if recorded and (recorded.verdict in settled or _is_loading(recorded, role, observed)):
         return recorded, None
     for need, trouble in observed.polled.secret_troubles.items():
         if need.blocks(role):
@@ -107,7 +108,7 @@ def _choose(
         return None, Trouble(Cause.POD_TEMPLATE_REFUSED, f"{role}.{error}")
     fresh = Revision.of(template, inputs)
     known = next((revision for revision in history if revision.id == fresh.id), None)
-    if known and (known.inputs == inputs or known.verdict != Verdict.ROLLED_BACK):
+    if known and known.verdict != Verdict.ROLLED_BACK:
         return replace(known, inputs=inputs), None
     return fresh, None
 

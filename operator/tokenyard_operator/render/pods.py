@@ -1,8 +1,10 @@
 """What every pod has in common, and how the chart's and the user's templates are laid over it."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.schema import SUBDOMAIN
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import (
     FRONTEND,
@@ -104,7 +106,9 @@ def account_name(resource: InferenceDeployment, role: Role, settings: Settings) 
     """The ServiceAccount that the pod will run as."""
     templates = (_defaults(role, settings), roles(resource.spec)[role].pod_template)
     specs = [spec for template in templates if isinstance(spec := template.get("spec"), dict)]
-    return account_of({key: value for spec in specs for key, value in spec.items()})
+    name = account_of({key: value for spec in specs for key, value in spec.items()})
+    # The operator looks it up before the template is checked.
+    return name if re.fullmatch(SUBDOMAIN, name) else "default"
 
 
 def _defaults(role: Role, settings: Settings) -> Json:
