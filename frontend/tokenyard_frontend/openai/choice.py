@@ -45,6 +45,7 @@ class Choice(Sequence):
         self.prompt_logprobs: list[Position] | None = None
         self.cached_tokens = 0
         self.reasoning_tokens = 0
+        self.weight_versions: list[dict[str, Any]] | None = None
         # Once set, a token's text goes out between these two, and nothing else is built.
         self.frame: tuple[bytes, bytes] | None = None
 
@@ -91,6 +92,9 @@ class Choice(Sequence):
     def _finish(self, piece: Piece, finish: FinishInfo) -> None:
         piece.finish_reason = "stop" if finish.finish_reason == FinishInfo.STOP else "length"
         piece.stop_reason = finish.stop_token_id if finish.HasField("stop_token_id") else None
+        if finish.HasField("weight_versions"):
+            spans = finish.weight_versions.spans
+            self.weight_versions = [{"version": s.version, "start": s.start, "end": s.end} for s in spans]
         # After a failover, the engine counts earlier output as cached too.
         self.cached_tokens = min(finish.num_cached_tokens, len(self.prompt.ids))
 

@@ -27,14 +27,15 @@ def positions(
     tokenizer: Tokenizer, tokens: list[int], at: int, given: SequenceOutput | PromptInfo
 ) -> list[Position]:
     """The positions of `tokens[at:]`."""
-    found = []
+    # To vLLM, a prompt's first token has no score, and so is no part of a character.
+    found, first = [], int(isinstance(given, PromptInfo))
     for offset, (logprob, rank) in enumerate(zip(given.logprobs, given.ranks, strict=True)):
         place = at + offset
         others = given.candidate_tokens[offset].tokens if given.candidate_tokens else ()
         scores = {tokens[place]: (logprob, rank)} | {
             other.id: (other.logprob, other.rank) for other in others
         }
-        before = tokens[max(0, place - 4) : place]
+        before = tokens[max(first, place - 4) : place]
         found.append(
             [Score(t, max(p, _LOWEST), r, tokenizer.label(t, before)) for t, (p, r) in scores.items()]
         )

@@ -74,4 +74,5 @@ class NativeReply(Reply):
             "logprobs": logprobs.for_native(piece.logprobs) if self._scored else None,
             "finish_reason": piece.finish_reason,
             "stop_reason": piece.stop_reason,
+            "weight_versions": choice.weight_versions,
         }
