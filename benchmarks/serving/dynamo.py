@@ -27,6 +27,9 @@ _SETTINGS = {
         f"DYN_{part}_HOST": "127.0.0.1"
         for part in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
     },
+    # A slow machine should give slow figures, and no timeouts.
+    "DYN_TCP_REQUEST_TIMEOUT": "120",
+    "DYN_TCP_CONNECT_TIMEOUT": "120",
     # Its cheapest known settings.
     "DYN_LOG": "warn",
     "DYN_TOKENIZER": "fastokens",

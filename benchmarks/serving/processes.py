@@ -24,7 +24,12 @@ class Stack:
     def start(self, role: str, command: list[str], env: dict[str, str] | None = None) -> None:
         with (self.logs / f"{role}.log").open("wb") as log:
             self._processes[role] = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | (env or {})
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | (env or {}),
+                start_new_session=True,
             )
 
     def wait_for(self, path: str, text: str, port: int | None = None) -> None:

@@ -1,14 +1,18 @@
 """What is particular to real vllm-rs. The conformance suite has the rest."""
 
 import asyncio
-from contextlib import closing
+from contextlib import ExitStack, closing
 
+import grpc
 import pytest
 from grpc import StatusCode
+from huggingface_hub import snapshot_download
 
 from tests.conformance.frontend import Frontend
 from tests.conformance.messages import ENDLESS, TIMEOUT, request
-from tests.support.processes import eventually
+from tests.support.engines import MODEL, require_vllm
+from tests.support.processes import Process, eventually, free_port
+from tests.support.vllm_rs import VllmRs, binary
 from tokenyard_api.options import SidecarOptions
 from tokenyard_api.reports import Capabilities
 from tokenyard_api.stubs.link_pb2 import Commands, HttpRequest, Start
@@ -62,3 +66,32 @@ async def test_steps_are_seen_while_an_answer_sends_nothing(vllm_rs):
                 await asyncio.sleep(0.1)
         assert (await engine.observe()).activity.running == 1
     await engine.close()
+
+
+def test_a_killed_server_or_core_aborts_the_call_and_a_new_one_serves(tmp_path, monkeypatch, pytestconfig):
+    """Over the benchmark's fake engine core, which starts in a moment."""
+    require_vllm()
+    monkeypatch.chdir(pytestconfig.rootpath)
+    model = snapshot_download(MODEL, allow_patterns="*.json", ignore_patterns="*/*")
+    server = VllmRs(free_port(), free_port())
+    with server.sidecar(tmp_path) as sidecar, sidecar.channel() as channel:
+        for victim in ("core", "server"):
+            port = f"--handshake-port={free_port()}"
+            commands = {
+                "core": ["python3", "-m", "benchmarks.serving.engine_core", f"--model={model}", port],
+                "server": [binary(), "serve", model, *server.flags, "--data-parallel-size-local=0", port],
+            }
+            with ExitStack() as stack:
+                processes = {
+                    name: stack.enter_context(Process(command, tmp_path / f"{name}.log"))
+                    for name, command in commands.items()
+                }
+                sidecar.wait_for("Ready")
+                frontend = stack.enter_context(Frontend(LinkStub(channel)))
+                frontend.send(Start(request=request(ENDLESS)))
+                frontend.read()
+                processes[victim].kill()
+                with pytest.raises(grpc.RpcError) as end:
+                    frontend.run(Start(stream=1, request=request(ENDLESS)))
+                assert end.value.code() == StatusCode.ABORTED
+            sidecar.wait_for("Starting")
