@@ -12,6 +12,7 @@ from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs import link_pb2 as pb
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
+from tokenyard_api.stubs.link_pb2_grpc import LinkServicer
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Context, Host, in_background
 from tokenyard_worker.server.jobs import invalid, job_for_start
@@ -136,7 +137,7 @@ class Call:
             self.open.clear()
 
 
-class LinkService:
+class LinkService(LinkServicer):
     def __init__(self, host: Host) -> None:
         self._host = host
 
