@@ -7,12 +7,27 @@ import msgspec
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest, StoppingCriteria, TokenIds
-from tokenyard_api.stubs.link_pb2 import Capabilities, Commands, HttpReply, HttpRequest, Start, Step
+from tokenyard_api.stubs.link_pb2 import (
+    Capabilities,
+    Commands,
+    EmbedInput,
+    EmbedReply,
+    EmbedRequest,
+    Error,
+    HttpReply,
+    HttpRequest,
+    Start,
+    Step,
+)
 from tokenyard_worker.sidecar.engine import CALL_ERRORS, LINK, EngineServer
 
 _ONE_TOKEN = GenerateRequest(
     request_id="probe", token_ids=TokenIds(ids=[0]), stopping=StoppingCriteria(max_new_tokens=1)
 )
+_EMBED_INPUTS = {
+    "tokens": EmbedInput(token_ids=TokenIds(ids=[0])),
+    "text": EmbedInput(text=EmbedInput.Text(text="probe")),
+}
 _POOLING = {
     "embed": ("/v1/embeddings", {"input": "probe"}),
     "classify": ("/classify", {"input": "probe"}),
@@ -24,6 +39,8 @@ async def serves(engine: EngineServer, capabilities: Capabilities) -> bool:
     """Send the smallest real request. A refusal is no fault of the engine's, so it counts as an answer."""
     task = next(iter(capabilities.tasks), "generate")
     try:
+        if given := _EMBED_INPUTS.get(capabilities.embed_input):
+            return await _embeds(engine, given)
         return await (_pools(engine, *_POOLING[task]) if task in _POOLING else _generates(engine))
     except CALL_ERRORS:
         return False
@@ -33,8 +50,18 @@ async def _generates(engine: EngineServer) -> bool:
     with closing(engine.connect()) as connection:
         await connection.send(Commands(starts=[Start(request=_ONE_TOKEN, final_only=True)]))
         step = Step.FromString(await connection.receive())
-    errors = (output.error for output in step.outputs if output.HasField("error"))
-    return all(WorkerError.from_number(error.code, "").for_client().status < 500 for error in errors)
+    return all(_is_refusal(output.error) for output in step.outputs if output.HasField("error"))
+
+
+async def _embeds(engine: EngineServer, given: EmbedInput) -> bool:
+    request = EmbedRequest(inputs=[given])
+    async with aclosing(engine.call(LINK + "Embed", request.SerializeToString())) as replies:
+        results = [result async for reply in replies for result in EmbedReply.FromString(reply).embeddings]
+    return any(result.vector or _is_refusal(result.error) for result in results)
+
+
+def _is_refusal(error: Error) -> bool:
+    return WorkerError.from_number(error.code, "").for_client().status < 500
 
 
 async def _pools(engine: EngineServer, path: str, body: object) -> bool:
