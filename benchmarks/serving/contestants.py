@@ -5,6 +5,7 @@ from base64 import b64decode
 from collections.abc import Callable
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 from benchmarks.serving import dynamo
 from benchmarks.serving.model import SERVED_NAME
@@ -25,11 +26,10 @@ _VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO
 Wait = Callable[[], None]
 
 
-def _start_core(stack: Stack, model: Path) -> list[str]:
+def start_core(stack: Stack, model: Path, core: str = "benchmarks.serving.engine_core") -> list[str]:
     """Returns the flags with which vLLM takes it for its own."""
     port = stack.port + _CORE
-    module = [sys.executable, "-m", "benchmarks.serving.engine_core"]
-    stack.start("core", [*module, f"--model={model}", f"--handshake-port={port}"])
+    stack.start("core", [sys.executable, "-m", core, f"--model={model}", f"--handshake-port={port}"])
     remote = ["--data-parallel-size-local=0", "--data-parallel-address=127.0.0.1"]
     return [*remote, f"--data-parallel-rpc-port={port}"]
 
@@ -45,9 +45,7 @@ def _start_vllm_rs(stack: Stack, model: Path, http_port: int) -> list[str]:
         f"--port={http_port}",
         f"--grpc-port={stack.port + _ENGINE}",
     ]
-    stack.start(
-        "engine", [binary, "serve", str(model), *flags, *_start_core(stack, model)], _VLLM_ENVIRONMENT
-    )
+    stack.start("engine", [binary, "serve", str(model), *flags, *start_core(stack, model)], _VLLM_ENVIRONMENT)
     return flags
 
 
@@ -64,8 +62,9 @@ def _write_link_secret(folder: Path) -> str:
     return str(folder)
 
 
-def _start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: list[str]) -> Wait:
-    port, tls = stack.port, _write_link_secret(model.parent / f"link-{server}")
+def start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: list[str], **more: Any) -> Wait:
+    """`more` are options of the frontend."""
+    port, tls = stack.port, _write_link_secret(model.parent / f"link-{stack.port}")
     sidecar = SidecarOptions(
         engine=_engine_address(stack),
         engine_server=server,
@@ -80,6 +79,7 @@ def _start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: li
         port=port,
         status_port=port + _STATUS,
         link_tls=tls,
+        **more,
     )
     stack.start("sidecar", _command(LIGHT_PYTHON, sidecar))
     stack.start("frontend", _command(LIGHT_PYTHON, frontend))
@@ -90,20 +90,25 @@ def _lists_the_model(stack: Stack) -> Wait:
     return lambda: stack.wait_for("/v1/models", f'"{SERVED_NAME}"')
 
 
-def _tokenyard(stack: Stack, model: Path) -> Wait:
+def start_bridge(stack: Stack, model: Path, flags: list[str], **more: Any) -> None:
+    """`more` are options of the bridge."""
     bridge = BridgeOptions(
         model=str(model),
         served_name=SERVED_NAME,
         listen=_engine_address(stack),
         termination_log=str(stack.logs / "termination.log"),
+        **more,
     )
-    command = [*_command(sys.executable, bridge), "--", *_start_core(stack, model)]
-    stack.start("engine", command, _VLLM_ENVIRONMENT)
-    return _start_data_plane(stack, model, "bridge", [])
+    stack.start("engine", [*_command(sys.executable, bridge), "--", *flags], _VLLM_ENVIRONMENT)
+
+
+def _tokenyard(stack: Stack, model: Path) -> Wait:
+    start_bridge(stack, model, start_core(stack, model))
+    return start_data_plane(stack, model, "bridge", [])
 
 
 def _tokenyard_over_vllm_rs(stack: Stack, model: Path) -> Wait:
-    return _start_data_plane(stack, model, "vllm-rs", _start_vllm_rs(stack, model, stack.port + _ENGINE_HTTP))
+    return start_data_plane(stack, model, "vllm-rs", _start_vllm_rs(stack, model, stack.port + _ENGINE_HTTP))
 
 
 def _dynamo(stack: Stack, model: Path) -> Wait:
@@ -118,11 +123,15 @@ def _vllm_rs(stack: Stack, model: Path) -> Wait:
     return _lists_the_model(stack)
 
 
-def _vllm_serve(stack: Stack, model: Path) -> Wait:
+def start_vllm_serve(stack: Stack, model: Path, flags: list[str]) -> Wait:
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), f"--port={stack.port}"]
     command += [f"--served-model-name={SERVED_NAME}", "--disable-uvicorn-access-log"]
-    stack.start("engine", [*command, *_start_core(stack, model)], _VLLM_ENVIRONMENT)
+    stack.start("engine", [*command, *flags], _VLLM_ENVIRONMENT)
     return _lists_the_model(stack)
+
+
+def _vllm_serve(stack: Stack, model: Path) -> Wait:
+    return start_vllm_serve(stack, model, start_core(stack, model))
 
 
 OURS, PEER = "tokenyard", "dynamo"

@@ -42,7 +42,7 @@ def _by_role(runs: list[dict[str, float]]) -> str:
     return " + ".join(_number(median(parts[role] for parts in runs)) for role in _ROLES if role in runs[0])
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -64,8 +64,8 @@ def markdown(results: Results, names: list[str], runs: int) -> str:
     return "\n\n".join(
         [
             f"Medians of {runs} interleaved runs (lowest–highest), on {_machine()}.",
-            _table(["Key", "Measures", *names, "Ratio", "Target"], totals),
+            table(["Key", "Measures", *names, "Ratio", "Target"], totals),
             "The CPU figures as frontend + sidecar + engine server:",
-            _table(["Key", *names], parts),
+            table(["Key", *names], parts),
         ]
     )
