@@ -128,7 +128,7 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set this.
+                    description: The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set that of `workers`.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -147,7 +147,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum:
+                    enum: &id001
                     - Surge
                     - Replace
                     type: string
@@ -179,10 +179,10 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required:
+                      required: &id002
                       - name
                       type: object
-                      x-kubernetes-validations:
+                      x-kubernetes-validations: &id003
                       - message: set value or valueFrom, not both
                         rule: '!has(self.value) || !has(self.valueFrom)'
                     maxItems: 512
@@ -213,6 +213,172 @@ spec:
                 type: object
                 default: {}
                 description: The pods that run the model.
+              prefill:
+                properties:
+                  replicas:
+                    default: 1
+                    description: The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set that of `workers`.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  gpus:
+                    default: 1
+                    description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
+                      CPU.
+                    maximum: 1024
+                    minimum: 0
+                    type: integer
+                  gpuResource:
+                    default: nvidia.com/gpu
+                    description: The name under which nodes offer their GPUs.
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
+                    type: string
+                  rollout:
+                    default: Surge
+                    description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
+                    enum: *id001
+                    type: string
+                  sharedMemory:
+                    default: 8Gi
+                    description: The size of the engine's `/dev/shm`.
+                    pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    type: string
+                  args:
+                    description: vLLM's own flags for this pool. They follow `engine.args`.
+                    items:
+                      maxLength: 65536
+                      type: string
+                    maxItems: 512
+                    type: array
+                  env:
+                    description: The engine's environment.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^[ -<>-~]+$
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Where its value comes from, as in a container.
+                      required: *id002
+                      type: object
+                      x-kubernetes-validations: *id003
+                    maxItems: 512
+                    type: array
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        default: {}
+                        description: What the container is sure to get.
+                        type: object
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        default: {}
+                        description: The most that it may use.
+                        type: object
+                    type: object
+                    default: {}
+                    description: The engine's CPU and memory.
+                  podTemplate:
+                    default: {}
+                    description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
+                      `sidecar`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: Pods that work through long prompts, so that `workers` only decode.
+              encode:
+                properties:
+                  replicas:
+                    default: 1
+                    description: The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set that of `workers`.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  gpus:
+                    default: 1
+                    description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
+                      CPU.
+                    maximum: 1024
+                    minimum: 0
+                    type: integer
+                  gpuResource:
+                    default: nvidia.com/gpu
+                    description: The name under which nodes offer their GPUs.
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
+                    type: string
+                  rollout:
+                    default: Surge
+                    description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
+                    enum: *id001
+                    type: string
+                  sharedMemory:
+                    default: 8Gi
+                    description: The size of the engine's `/dev/shm`.
+                    pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    type: string
+                  args:
+                    description: vLLM's own flags for this pool. They follow `engine.args`.
+                    items:
+                      maxLength: 65536
+                      type: string
+                    maxItems: 512
+                    type: array
+                  env:
+                    description: The engine's environment.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^[ -<>-~]+$
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Where its value comes from, as in a container.
+                      required: *id002
+                      type: object
+                      x-kubernetes-validations: *id003
+                    maxItems: 512
+                    type: array
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        default: {}
+                        description: What the container is sure to get.
+                        type: object
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        default: {}
+                        description: The most that it may use.
+                        type: object
+                    type: object
+                    default: {}
+                    description: The engine's CPU and memory.
+                  podTemplate:
+                    default: {}
+                    description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
+                      `sidecar`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: Pods that encode images for the other pools.
               frontend:
                 properties:
                   replicas:
@@ -283,6 +449,29 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
+                      images:
+                        default: 128
+                        description: The most images in one request.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      imageSize:
+                        default: 32Mi
+                        description: The largest image file.
+                        pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                        type: string
+                      imagePixels:
+                        default: 64000000
+                        description: The most pixels in one image.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      imageTimeout:
+                        default: 30s
+                        description: The time in which a request's images must be fetched.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
                       keepAlive:
                         default: 650s
                         description: How long an idle connection stays open.
@@ -357,7 +546,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id001
+                    required: &id004
                     - secret
                     type: object
                     description: 'For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables.'
@@ -368,7 +557,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id001
+                    required: *id004
                     type: object
                     description: Each entry is a key that clients may present, and its name is the caller's.
                 type: object
@@ -387,6 +576,10 @@ spec:
                     default: false
                     description: Serve `/inference/v1/generate`, which takes token ids and vLLM's own sampling parameters.
                     type: boolean
+                  multimodal:
+                    default: false
+                    description: Accept images in a chat. An `encode` pool switches this on.
+                    type: boolean
                   toolParser:
                     maxLength: 1024
                     pattern: ^[^\x00-\x20]+$
@@ -400,6 +593,15 @@ spec:
                 type: object
                 default: {}
                 description: What to switch on. `status.capabilities` shows what the engines really have.
+              mediaHosts:
+                description: Hosts that image URLs may name, such as `cdn.example.com` or `*.example.com`. `data:`
+                  always works.
+                items:
+                  maxLength: 253
+                  pattern: ^((\*\.)?[A-Za-z0-9][-A-Za-z0-9_.]*|([0-9a-f]*:){2,7}[0-9a-f]*)$
+                  type: string
+                maxItems: 256
+                type: array
               cache:
                 properties:
                   claim:
@@ -438,18 +640,24 @@ spec:
               rule: '!has(self.revision) || !(self.model.startsWith(''/'') || self.model.contains(''://''))'
             - message: a model from s3:// needs engine.server bridge
               rule: '!self.model.startsWith(''s3://'') || self.engine.server != ''vllm-rs'''
+            - message: prefill needs task generate
+              rule: '!has(self.prefill) || self.task == ''generate'''
             - message: task other than generate needs engine.server bridge or mock
               rule: '!(self.task != ''generate'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.tokenizer other than frontend needs engine.server bridge or mock
               rule: '!(self.capabilities.tokenizer != ''frontend'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs engine.server bridge
               rule: '!(self.capabilities.nativeGenerate) || self.engine.server in [''bridge'']'
+            - message: capabilities.multimodal or encode needs engine.server bridge or mock
+              rule: '!(self.capabilities.multimodal || has(self.encode)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.toolParser needs engine.server bridge or mock
               rule: '!(has(self.capabilities.toolParser)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.reasoningParser needs engine.server bridge or mock
               rule: '!(has(self.capabilities.reasoningParser)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs task generate
               rule: '!(self.capabilities.nativeGenerate) || self.task == ''generate'''
+            - message: capabilities.multimodal or encode needs task generate
+              rule: '!(self.capabilities.multimodal || has(self.encode)) || self.task == ''generate'''
             - message: capabilities.toolParser needs task generate
               rule: '!(has(self.capabilities.toolParser)) || self.task == ''generate'''
             - message: capabilities.reasoningParser needs task generate
@@ -519,6 +727,10 @@ spec:
                     type: string
                   nativeGenerate:
                     description: Whether `/inference/v1/generate` works.
+                    type: boolean
+                  multimodal:
+                    default: false
+                    description: Whether a chat may hold images.
                     type: boolean
                   toolParser:
                     description: The tool-call parser in use.

@@ -11,6 +11,7 @@ pytest_plugins = [
     "tests.support.operator_node",
     "tests.support.frontends",
     "tests.support.vllm_serve",
+    "tests.support.pools",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

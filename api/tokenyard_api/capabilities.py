@@ -29,6 +29,8 @@ class Capability:
     servers: tuple[EngineServer, ...]
     # Whether it makes sense only for the task `generate`.
     generates: bool = False
+    # The pool that switches it on by being there.
+    implied_by: str = ""
 
     @property
     def field(self) -> str:
@@ -36,16 +38,20 @@ class Capability:
 
     @property
     def label(self) -> str:
+        if self.implied_by:
+            return f"{self.field} or {self.implied_by}"
         return f"{self.field} other than {self.off}" if self.off else self.field
 
     @property
     def asked_in_cel(self) -> str:
         if self.off is None:
             return f"has(self.{self.field})"
+        if self.implied_by:
+            return f"self.{self.field} || has(self.{self.implied_by})"
         return f"self.{self.field} != '{self.off}'" if self.off else f"self.{self.field}"
 
     def value(self, spec: object) -> Any:
-        return attrgetter(self.path)(spec)
+        return True if self.implied_by and getattr(spec, self.implied_by) else attrgetter(self.path)(spec)
 
     def asked(self, spec: object) -> bool:
         return bool(self.value(spec) != self.off)
@@ -75,6 +81,16 @@ CAPABILITIES = (
         advertised_as="native_generate",
         servers=("bridge",),
         generates=True,
+    ),
+    Capability(
+        path="capabilities.multimodal",
+        off=False,
+        option="multimodal",
+        switch=True,
+        advertised_as="multimodal",
+        servers=("bridge", "mock"),
+        generates=True,
+        implied_by="encode",
     ),
     Capability(
         path="capabilities.tool_parser",

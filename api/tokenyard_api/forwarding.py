@@ -1,7 +1,7 @@
 """What may pass through to vLLM's own HTTP handlers. The frontend checks it, and the bridge checks again."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenyard_api.errors import ApiError
 
@@ -36,14 +36,21 @@ _CONTENT = (
     *("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2"),
 )
 _INNER_CONTENT = ("content", "output", "source")
-_MEDIA = {
-    *("image", "image_url", "image_pil", "image_embeds", "input_image"),
-    *("video", "video_url", "video_embeds", "audio", "audio_url", "audio_embeds", "input_audio"),
-}
+IMAGES = {"image", "image_url", "input_image"}
+EMBEDDINGS = {"image_embeds", "video_embeds", "audio_embeds"}
+_MEDIA = {*IMAGES, *EMBEDDINGS, "image_pil", "video", "video_url", "audio", "audio_url", "input_audio"}
 
 
-def guard(body: Mapping[str, Any], multimodal: bool) -> None:
-    """Refuse, by name, what a client must not ask of vLLM."""
+class MediaPart(NamedTuple):
+    # Of the request.
+    field: str
+    # vLLM knows a part by its `type` or by its keys, so this has every name that it might go by.
+    kinds: set[str]
+    part: dict[str, Any]
+
+
+def guard(body: Mapping[str, Any], multimodal: bool, *, urls: bool = False, embeddings: bool = True) -> None:
+    """Refuse, by name, what a client must not ask of vLLM. `urls` is for a caller that will fetch them."""
     guard_steering(body)
     if isinstance(sampling := body.get("sampling_params"), dict):
         guard_steering(sampling)
@@ -52,12 +59,14 @@ def guard(body: Mapping[str, Any], multimodal: bool) -> None:
         raise ApiError(400, problem, "encoding_format")
     if not multimodal and body.get("features"):
         raise ApiError(400, "`features` needs `capabilities.multimodal`, which is off.", "features")
-    for field in _CONTENT:
-        for kind, part in _media_parts(body.get(field)):
-            if not multimodal:
-                raise ApiError(400, f"`{kind}` content needs `capabilities.multimodal`, which is off.", field)
-            if not all(url.startswith("data:") for url in _urls(part)):
-                raise ApiError(400, f"`{kind}` content must be a data: URL. No other is fetched.", field)
+    for field, kinds, part in media_parts(body):
+        subject = f"`{min(kinds)}` content"
+        if not multimodal:
+            raise ApiError(400, f"{subject} needs `capabilities.multimodal`, which is off.", field)
+        if kinds & EMBEDDINGS and not embeddings:
+            raise ApiError(400, f"{subject} needs --enable-mm-embeds in `engine.args`.", field)
+        if not urls and not all(str(holder[key]).startswith("data:") for holder, key in url_places(part)):
+            raise ApiError(400, f"{subject} must be a data: URL. No other is fetched.", field)
 
 
 def guard_steering(fields: Mapping[str, Any]) -> None:
@@ -67,23 +76,29 @@ def guard_steering(fields: Mapping[str, Any]) -> None:
             raise ApiError(400, f"`{key}` steers transfers between workers, and a client cannot set it.", key)
 
 
-def _media_parts(content: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """vLLM knows a part by its `type` or, without one, by its keys."""
+def media_parts(body: Mapping[str, Any]) -> Iterator[MediaPart]:
+    for field in _CONTENT:
+        if field in body:
+            yield from _media_parts(field, body[field])
+
+
+def _media_parts(field: str, content: Any) -> Iterator[MediaPart]:
     pending = [content]
     while pending:
         item = pending.pop()
         if isinstance(item, list):
             pending += (element for element in item if isinstance(element, list | dict))
         elif isinstance(item, dict):
-            names = [str(item.get("type")), *(key for key, value in item.items() if value is not None)]
-            if kind := next((name for name in names if name in _MEDIA), None):
-                yield kind, item
-            pending += (item[field] for field in _INNER_CONTENT if field in item)
+            # Beside a `uuid`, null asks for what is cached under that id.
+            keys = (key for key, value in item.items() if value is not None or item.get("uuid") is not None)
+            if kinds := _MEDIA.intersection([str(item.get("type")), *keys]):
+                yield MediaPart(field, kinds, item)
+            pending += (item[inner] for inner in _INNER_CONTENT if inner in item)
 
 
-def _urls(part: Mapping[str, Any]) -> Iterator[str]:
-    for key in ("image_url", "video_url", "audio_url", "source", "url"):
-        value = part.get(key)
-        url = value.get("url") if isinstance(value, dict) else value
-        if url is not None:
-            yield str(url)
+def url_places(part: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each object that holds one of the part's URLs, and the key under which it does."""
+    for name in ("image_url", "video_url", "audio_url", "source", "url"):
+        holder, key = (part[name], "url") if isinstance(part.get(name), dict) else (part, name)
+        if holder.get(key) is not None:
+            yield holder, key

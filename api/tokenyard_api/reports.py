@@ -40,6 +40,8 @@ class WorkerReport(Struct, rename="camel"):
     capabilities: Capabilities | None = None
     # Why the frontend lets the engine tokenize although it was asked to do that itself.
     tokenizer_fallback: str = ""
+    # Why the frontend keeps work from this prefill worker or encoder, although it is ready.
+    transfer_fault: str = ""
     running: int = 0
     waiting: int = 0
 

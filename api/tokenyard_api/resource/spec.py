@@ -21,6 +21,10 @@ from tokenyard_api.resource.schema import (
 
 Arguments = Annotated[list[Annotated[str, Field(max_length=65536)]], Field(max_length=512)]
 Replicas = Annotated[int, Field(ge=0, le=10_000)]
+# A name, perhaps with a wildcard, or an address.
+Host = Annotated[
+    str, Field(pattern=r"^((\*\.)?[A-Za-z0-9][-A-Za-z0-9_.]*|([0-9a-f]*:){2,7}[0-9a-f]*)$", max_length=253)
+]
 Limit = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
@@ -69,7 +73,7 @@ class Resources(Model):
 
 class Pool(Model):
     replicas: Replicas = 1
-    """The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set this."""
+    """The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set that of `workers`."""
     gpus: Annotated[int, Field(ge=0, le=1024)] = 1
     """GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on CPU."""
     gpu_resource: Annotated[str, Field(pattern=f"^{SUBDOMAIN}/[-A-Za-z0-9_.]+$")] = "nvidia.com/gpu"
@@ -110,6 +114,14 @@ class Limits(Model):
     """The most choices in one request: `n` times the prompts."""
     list_length: Limit = FrontendOptions.list_length
     """The most messages, tools, stop strings or biases in one request."""
+    images: Limit = FrontendOptions.images
+    """The most images in one request."""
+    image_size: Size = f"{FrontendOptions.image_size // 2**20}Mi"
+    """The largest image file."""
+    image_pixels: Limit = FrontendOptions.image_pixels
+    """The most pixels in one image."""
+    image_timeout: Duration = f"{FrontendOptions.image_timeout:.0f}s"
+    """The time in which a request's images must be fetched."""
     keep_alive: Duration = f"{FrontendOptions.keep_alive:.0f}s"
     """How long an idle connection stays open."""
     drain_timeout: Duration = f"{FrontendOptions.drain_timeout:.0f}s"
@@ -155,6 +167,8 @@ class Capabilities(Model):
     """Who tokenizes."""
     native_generate: bool = False
     """Serve `/inference/v1/generate`, which takes token ids and vLLM's own sampling parameters."""
+    multimodal: bool = False
+    """Accept images in a chat. An `encode` pool switches this on."""
     tool_parser: Word | None = None
     """One of vLLM's tool-call parsers, such as `hermes`."""
     reasoning_parser: Word | None = None
@@ -212,12 +226,18 @@ class Spec(Model):
     """The engine server of every pool."""
     workers: Pool = Pool()
     """The pods that run the model."""
+    prefill: Pool | None = None
+    """Pods that work through long prompts, so that `workers` only decode."""
+    encode: Pool | None = None
+    """Pods that encode images for the other pools."""
     frontend: Frontend = Frontend()
     """The pods that serve the API. They need no GPU."""
     credentials: Credentials = Credentials()
     """Secrets in this namespace."""
     capabilities: Capabilities = Capabilities()
     """What to switch on. `status.capabilities` shows what the engines really have."""
+    media_hosts: Annotated[list[Host], Field(max_length=256)] = []
+    """Hosts that image URLs may name, such as `cdn.example.com` or `*.example.com`. `data:` always works."""
     cache: Cache | None = None
     """Holds weights and compile caches (default: node disk, for the life of the pod)."""
     network_policy: bool = True
@@ -242,6 +262,11 @@ class Spec(Model):
             lambda spec: not spec.model.startswith("s3://") or spec.engine.server != "vllm-rs",
             "a model from s3:// needs engine.server bridge",
         ),
+        Rule(
+            "!has(self.prefill) || self.task == 'generate'",
+            lambda spec: spec.prefill is None or spec.task == "generate",
+            "prefill needs task generate",
+        ),
         *(_server_rule(capability) for capability in CAPABILITIES),
         *(_task_rule(capability) for capability in CAPABILITIES if capability.generates),
     )
@@ -252,4 +277,9 @@ class Spec(Model):
 
     @property
     def pools(self) -> dict[PoolName, Pool]:
-        return {"workers": self.workers}
+        pools: dict[PoolName, Pool | None] = {
+            "workers": self.workers,
+            "prefill": self.prefill,
+            "encode": self.encode,
+        }
+        return {name: pool for name, pool in pools.items() if pool}

@@ -46,6 +46,8 @@ class Advertised(_Report):
     """Who tokenizes: `frontend` or `engine`."""
     native_generate: bool
     """Whether `/inference/v1/generate` works."""
+    multimodal: bool = False
+    """Whether a chat may hold images."""
     tool_parser: str
     """The tool-call parser in use."""
     reasoning_parser: str

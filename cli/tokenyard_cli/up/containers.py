@@ -29,6 +29,7 @@ from tokenyard_cli.up.supervisor import Container
 from tokenyard_operator.link import link_secret
 from tokenyard_operator.render.downloads import CACHE
 from tokenyard_operator.render.names import FRONTEND, ROLE, Json
+from tokenyard_operator.render.transfers import DATA_PORTS, SIDE_CHANNELS
 from tokenyard_operator.render.worker import ENGINE, SIDECAR
 from tokenyard_operator.settings import Settings
 
@@ -36,7 +37,7 @@ from tokenyard_operator.settings import Settings
 _SETTINGS = Settings.model_validate(
     {"allow": {"hostPaths": True, "hostNamespaces": True, "privileged": True}}
 )
-_PORTS_OF_A_WORKER = 4
+_PORTS_OF_A_WORKER = 4 + len(SIDE_CHANNELS)
 
 
 class Layout:
@@ -55,7 +56,7 @@ class Layout:
             others, {"metadata.namespace": resource.metadata.namespace, "status.podIP": LOOPBACK}
         )
         self.workers = sum(pool.replicas for pool in self._spec.pools.values())
-        if not self.workers:
+        if not self._spec.workers.replicas:
             raise Failure(f"{document.locate(('spec', 'workers', 'replicas'))}: there is no worker to run")
         self._ports = iter(machine.free_ports(1 + _PORTS_OF_A_WORKER * self.workers, besides=port))
         self._gpus = iter(machine.gpus())
@@ -108,7 +109,7 @@ class Layout:
         return Container(FRONTEND, _command(options), environment, f"http://{LOOPBACK}:{status_port}/live")
 
     def _worker(self, name: str, pool: Pool, pod: Mapping[str, Json]) -> tuple[Container, Container]:
-        link_port, status_port, grpc_port, http_port = islice(self._ports, _PORTS_OF_A_WORKER)
+        link_port, status_port, grpc_port, http_port, *side_ports = islice(self._ports, _PORTS_OF_A_WORKER)
         self._links.append(f"{LOOPBACK}:{link_port}")
         status, last_words = f"http://{LOOPBACK}:{status_port}", self._folder / f"{name}.termination-log"
         moved = {
@@ -119,6 +120,9 @@ class Layout:
         words, environment = self._resolve(pod[ENGINE])
         if pool.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(islice(self._gpus, pool.gpus))
+        if environment.pop(DATA_PORTS, None):
+            environment |= {f"{c}_PORT": str(p) for c, p in zip(SIDE_CHANNELS, side_ports, strict=True)}
+            environment.setdefault("UCX_NET_DEVICES", "lo")
         if self._spec.engine.server == "vllm-rs":
             address = f"{LOOPBACK}:{grpc_port}"
             command = [sys.executable, *(moved.get(word, word) for word in words[1:])]

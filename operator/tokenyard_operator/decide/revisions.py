@@ -83,12 +83,15 @@ def inputs_of(resource: InferenceDeployment, role: Role) -> str:
     api = pick("model", "servedName", "task", "capabilities")
     if role == FRONTEND:
         rest = [omit(role, "replicas", "service"), omit("credentials", "huggingFace", "objectStore")]
+        rest += [pick("mediaHosts")] if "mediaHosts" in spec else []
     else:
         rest = [
             omit(role, "replicas", "rollout"),
             omit("credentials", "apiKeys"),
             pick("revision", "engine", "cache"),
         ]
+    # A pool's mere presence changes every other pod.
+    rest += [{pool: {}} for pool in resource.spec.pools if pool != "workers"]
     return f"{digest(api)}-{digest([rest, resource.metadata.annotations.get(REFRESH)])}"
 
 

@@ -53,7 +53,7 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
         overall = Finding("True", "Serving", "The current spec is rolled out and serving.")
     if resource.spec.paused and not overall.stalls:
         overall = overall._replace(reason="Paused", message=f"spec.paused is set. {overall.message}")
-    findings = _summary(overall) | {"Available": _available(overall, observed)} | parts
+    findings = _summary(overall) | {"Available": _available(resource, overall, observed)} | parts
 
     counts = [_count(resource, rollout, observed) for rollout in pools]
     serving = [view for pod in observed.pods for view in observed.routed(pod)]
@@ -96,10 +96,14 @@ def _summary(overall: Finding) -> dict[str, Finding]:
     }
 
 
-def _available(overall: Finding, observed: Observed) -> Finding:
-    if any(pod.ready and observed.routed(pod) for pod in observed.pods):
-        return Finding("True", "Serving", "A frontend has a worker to send requests to.")
-    return Finding("False", overall.reason, "No frontend has a worker to send requests to.")
+def _available(resource: InferenceDeployment, overall: Finding, observed: Observed) -> Finding:
+    serving = {pod.role for pod in observed.pods if pod.ready and observed.routed(pod)}
+    if "workers" not in serving:
+        return Finding("False", overall.reason, "No frontend has a worker to send requests to.")
+    if absent := [pool for pool in resource.spec.pools if pool not in serving]:
+        message = f"No pod of {' or '.join(absent)} is ready, so the workers do that work themselves."
+        return Finding("True", "ServingAlone", message)
+    return Finding("True", "Serving", "A frontend has a worker to send requests to.")
 
 
 def _credentials(plan: Plan, observed: Observed) -> Finding:
@@ -142,6 +146,9 @@ def _role(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -
         return Finding(
             "False", "Connecting", f"Pod {silent[0]} has not answered on port {FRONTEND_STATUS_PORT}."
         )
+    if faulty := [view for pod in updated for view in observed.views(pod) if view.transfer_fault]:
+        fact = f"Pod {faulty[0].name}: {faulty[0].transfer_fault}"
+        return Finding.of(Trouble(Cause.TRANSFER_FAULT, fact, stalls=False))
     return Finding("True", "PodsReady", tally)
 
 

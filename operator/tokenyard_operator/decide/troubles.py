@@ -25,6 +25,7 @@ class Cause(StrEnum):
     VOLUME_UNAVAILABLE = "VolumeUnavailable"
     CONTAINER_FAILED = "ContainerFailed"
     CAPABILITY_MISSING = "CapabilityMissing"
+    TRANSFER_FAULT = "TransferFault"
     INVALID_SPEC = "InvalidSpec"
 
 
@@ -44,6 +45,7 @@ ADVICE: dict[str, str] = {
     Cause.VOLUME_UNAVAILABLE: "Create the volume. A claim for pods on several nodes must be ReadWriteMany.",
     Cause.CONTAINER_FAILED: "Read the container's log.",
     Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
+    Cause.TRANSFER_FAULT: "Workers do its work. Compare the pools' args, and check the network between them.",
     Cause.INVALID_SPEC: "Correct it, and check that the CRD is this operator's.",
     Reason.MODEL_NOT_FOUND: "Check model and revision. A private model needs credentials.",
     Reason.MODEL_GATED: "Accept its terms on the hub, and give a token in credentials.huggingFace.",

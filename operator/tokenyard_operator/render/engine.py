@@ -14,9 +14,10 @@ from tokenyard_api.options import (
     SidecarOptions,
 )
 from tokenyard_api.resource.schema import seconds
-from tokenyard_api.resource.spec import Pool, Spec
+from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.downloads import model_location
 from tokenyard_operator.render.pods import LINK_TLS
+from tokenyard_operator.render.transfers import transfer_flags
 
 # The stock image has the binary inside the Python package, and knows nothing of a pinned commit.
 _START_VLLM_RS = """\
@@ -32,10 +33,10 @@ _FLAG_AND_VALUE = re.compile(r"--?[A-Za-z][-\w.]*\s+\S")
 _PARALLELISM = re.compile(r"(?:^| )(?:--([tpd])[a-z]+[-_]parallel[-_]size|-([tpd])p)[ =](\d+)")
 
 
-def engine_command(spec: Spec, pool: Pool, preflight: bool = False) -> list[str]:
+def engine_command(spec: Spec, name: PoolName, preflight: bool = False) -> list[str]:
     if spec.engine.server == "vllm-rs":
         # It has no way to check its flags without starting.
-        words = ["serve", model_location(spec), *(["--help"] if preflight else _vllm_rs_flags(spec, pool))]
+        words = ["serve", model_location(spec), *(["--help"] if preflight else _vllm_rs_flags(spec, name))]
         return ["python3", "-c", _START_VLLM_RS, *words]
     process = MockOptions if spec.engine.server == "mock" else BridgeOptions
     options = process(
@@ -45,7 +46,7 @@ def engine_command(spec: Spec, pool: Pool, preflight: bool = False) -> list[str]
         preflight=preflight,
         **options_for(process, spec),
     )
-    return [*options.command(), "--", *_engine_flags(spec, pool)]
+    return [*options.command(), "--", *_engine_flags(spec, name)]
 
 
 def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
@@ -57,13 +58,15 @@ def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
         startup_timeout=seconds(spec.engine.startup_timeout),
         model=model_location(spec) if stock else None,
         revision=spec.revision if stock else None,
-        engine_arg=tuple(_vllm_rs_flags(spec, spec.pools[name])) if stock else (),
+        engine_arg=tuple(_vllm_rs_flags(spec, name)) if stock else (),
         **options_for(SidecarOptions, spec),
     )
 
 
-def _engine_flags(spec: Spec, pool: Pool) -> list[str]:
-    args = [word for item in (*spec.engine.args, *pool.args) for word in _words(item)]
+def _engine_flags(spec: Spec, name: PoolName) -> list[str]:
+    pool = spec.pools[name]
+    args = transfer_flags(spec, name)
+    args += (word for item in (*spec.engine.args, *pool.args) for word in _words(item))
     if spec.engine.server == "mock":
         return args
     return [*(_tensor_parallelism(pool.gpus, args) if pool.gpus else cpu.FLAGS), *args]
@@ -81,7 +84,7 @@ def _tensor_parallelism(gpus: int, args: list[str]) -> list[str]:
     return [] if "t" in sizes or size < 2 else [f"--tensor-parallel-size={size}"]
 
 
-def _vllm_rs_flags(spec: Spec, pool: Pool) -> list[str]:
+def _vllm_rs_flags(spec: Spec, name: PoolName) -> list[str]:
     return [
         "--host=127.0.0.1",
         f"--grpc-port={ENGINE_PORT}",
@@ -90,5 +93,5 @@ def _vllm_rs_flags(spec: Spec, pool: Pool) -> list[str]:
         *([f"--revision={spec.revision}"] if spec.revision else []),
         f"--engine-ready-timeout-secs={ceil(seconds(spec.engine.startup_timeout))}",
         "--scheduling-policy=priority",
-        *_engine_flags(spec, pool),
+        *_engine_flags(spec, name),
     ]

@@ -3,6 +3,7 @@
 from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.names import FRONTEND, Json, Role, metadata, name_of, selector
+from tokenyard_operator.render.transfers import FIRST_PORT, LAST_PORT, disaggregated
 from tokenyard_operator.settings import Settings
 
 
@@ -21,6 +22,9 @@ def network_policy(resource: InferenceDeployment, role: Role, settings: Settings
         # The sidecar's status port, which can start a drain, stays closed. The kubelet is always let in.
         frontends = {"podSelector": {"matchLabels": selector(resource, FRONTEND)}}
         ingress = [{"ports": [{"port": LINK_PORT}], "from": [frontends]}]
+        if disaggregated(resource.spec):
+            peers = [{"podSelector": {"matchLabels": selector(resource, p)}} for p in resource.spec.pools]
+            ingress.append({"ports": [{"port": FIRST_PORT, "endPort": LAST_PORT}], "from": peers})
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",

@@ -22,7 +22,7 @@ _RUNS_ONCE = dict.fromkeys(
 def preflight_pod(resource: InferenceDeployment, pool: PoolName, revision: str, template: Json) -> Json:
     engine = {
         "name": ENGINE,
-        "command": [literal(w) for w in engine_command(resource.spec, resource.spec.pools[pool], True)],
+        "command": [literal(w) for w in engine_command(resource.spec, pool, True)],
         "env": variables({"NVIDIA_VISIBLE_DEVICES": "void"}),
         "resources": _RESOURCES,
     }

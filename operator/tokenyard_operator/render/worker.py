@@ -5,12 +5,13 @@ from math import ceil
 from tokenyard_api import cpu
 from tokenyard_api.options import LINK_PORT, SIDECAR_STATUS_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_api.resource.spec import Pool, Spec
+from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.downloads import CACHE, Access, downloading, storage
 from tokenyard_operator.render.engine import engine_command, sidecar_options
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import Json
 from tokenyard_operator.render.pods import LINK_MOUNT, container, pod, probe, variables
+from tokenyard_operator.render.transfers import transfer_variables
 from tokenyard_operator.settings import Settings
 
 ENGINE = "engine"
@@ -38,7 +39,7 @@ def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings
     shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
     parts: Json = {
         "initContainers": [_sidecar(spec, name, settings, files)],
-        "containers": [_engine(spec, pool, settings, files, downloads)],
+        "containers": [_engine(spec, name, settings, files, downloads)],
         "volumes": [shared_memory, *files.volumes, *downloads.volumes],
         "terminationGracePeriodSeconds": ceil(sidecar_options(spec, name).drain_timeout) + 30,
     }
@@ -64,14 +65,14 @@ def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> J
     return sidecar | {"env": files.env} if stock else sidecar
 
 
-def _engine(spec: Spec, pool: Pool, settings: Settings, files: Access, downloads: Access) -> Json:
-    mock = spec.engine.server == "mock"
+def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downloads: Access) -> Json:
+    pool, mock = spec.pools[name], spec.engine.server == "mock"
     image = spec.engine.image or (settings.images.light if mock else settings.images.worker)
     mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *files.mounts, *downloads.mounts]
     # The vLLM image asks NVIDIA's runtime for every GPU of the node, unless told otherwise.
     on_cpu = {} if pool.gpus else cpu.ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"}
-    engine = container(ENGINE, image, engine_command(spec, pool), mounts) | {
-        "env": [*variables(_ANY_USER | on_cpu), *files.env, *downloads.env],
+    engine = container(ENGINE, image, engine_command(spec, name), mounts) | {
+        "env": [*variables(_ANY_USER | on_cpu), *files.env, *downloads.env, *transfer_variables(spec, name)],
         "resources": pool.resources.model_dump(exclude_defaults=True),
         "readinessProbe": probe("/engine/ready", SIDECAR_STATUS_PORT, period=2, failures=2),
         # It passes while the model loads, and is patient enough to outlast a restart of the sidecar.

@@ -18,7 +18,11 @@ logger = logging.getLogger(__name__)
 PIECE_BYTES = 4 * 2**20
 
 
-def check_request(request: HttpRequest, capabilities: Capabilities) -> None:
+def admit(request: HttpRequest, capabilities: Capabilities, embeddings: bool) -> None:
+    """Refuses what vLLM must not see, and only then adds the frontend's transfer parameters to the body.
+
+    `embeddings` is the user's own --enable-mm-embeds. vLLM sets that itself once it has a connector.
+    """
     if (request.method, request.path) == ("GET", METRICS):
         return
     if request.path == NATIVE_GENERATE and not capabilities.native_generate:
@@ -36,7 +40,10 @@ def check_request(request: HttpRequest, capabilities: Capabilities) -> None:
     except ValueError as error:
         raise ApiError(400, f"The body is not JSON: {error}") from None
     if isinstance(body, dict):
-        guard(body, capabilities.multimodal)
+        transfer = json.loads(request.transfer or b"{}")
+        guard(body, capabilities.multimodal, embeddings=embeddings or "ec_transfer_params" in transfer)
+        if transfer:
+            request.body = json.dumps(body | transfer).encode()
 
 
 async def exchange(app: Any, request: HttpRequest) -> AsyncGenerator[HttpReply]:

@@ -60,6 +60,8 @@ def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Ca
         or "token_embed" in tasks
         or ("classify" in tasks and config.model_config.hf_config.num_labels == 1)
     )
+    build = f"vLLM {vllm.__version__}, {config.model_config.dtype}"
+    cache = f"{build}, KV cache {config.cache_config.cache_dtype}"
     return Capabilities(
         tasks=[task for task in ("generate", "embed", "classify") if task in tasks] + ["rerank"] * scores,
         native_generate=options.native_generate and "generate" in tasks,
@@ -70,6 +72,8 @@ def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Ca
         resume=config.scheduler_config.scheduler_cls in RESUMING_SCHEDULERS.values(),
         forward=True,
         priority=config.scheduler_config.policy == "priority",
+        kv_transfer=cache if "Nixl" in str(config.kv_transfer_config) else "",
+        encoder_transfer=build if config.ec_transfer_config else "",
     )
 
 

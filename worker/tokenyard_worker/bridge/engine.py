@@ -17,7 +17,8 @@ from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest, ModelCard
 from tokenyard_worker.bridge import card
 from tokenyard_worker.bridge import internals as vllm
 from tokenyard_worker.bridge.adapters import VllmAdapters
-from tokenyard_worker.bridge.app import check_request, exchange
+from tokenyard_worker.bridge.app import admit, exchange
+from tokenyard_worker.bridge.arrivals import once_arrived, watch_first_outputs
 from tokenyard_worker.bridge.chat import ChatAnswer, ChatRequest
 from tokenyard_worker.bridge.errors import engine_died, from_exception
 from tokenyard_worker.bridge.follower import Follower
@@ -47,6 +48,8 @@ class VllmEngine:
         self.capabilities = card.capabilities(app.state, options, tasks)
         self.server_info = card.server_info(self._llm.vllm_config)
         self.kv_event_sources = card.kv_event_sources(self._llm)
+        if self.capabilities.kv_transfer or self.capabilities.encoder_transfer:
+            watch_first_outputs(self._llm)
 
     @classmethod
     async def over(
@@ -116,11 +119,12 @@ class VllmEngine:
 
     async def forward(self, request: HttpRequest) -> AsyncGenerator[HttpReply]:
         try:
-            check_request(request, self.capabilities)
+            admit(request, self.capabilities, self._app.state.args.enable_mm_embeds)
         except ApiError as refusal:
             yield error_reply(refusal)
             return
-        async with aclosing(exchange(self._app, request)) as replies:
+        replies = exchange(self._app, request)
+        async with aclosing(once_arrived(replies) if request.transfer else replies) as replies:
             async for reply in replies:
                 # vLLM would answer 500, where another worker can do better.
                 if self._llm.errored:

@@ -40,6 +40,8 @@ class MockEngine:
         self.capabilities = Capabilities(
             tasks=["generate"], multimodal=options.multimodal, resume=True, forward=True, priority=True
         )
+        if settings.role in ("prefill", "decode"):
+            self.capabilities.kv_transfer = f"mock, blocks of {settings.block_size}"
         self.card = ModelCard(
             model=options.model,
             served_names=[options.served_name or options.model],

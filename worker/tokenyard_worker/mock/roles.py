@@ -2,9 +2,14 @@
 
 import hashlib
 
+from grpc import StatusCode
+
+from tokenyard_api.errors import WorkerError
 from tokenyard_worker.mock.sequence import Sequence
 from tokenyard_worker.mock.settings import Settings
 from tokenyard_worker.server.jobs import invalid, struct_to_dict
+
+_UNREACHABLE = "unreachable"
 
 
 def play_role(sequence: Sequence, settings: Settings, instance: str) -> None:
@@ -20,7 +25,7 @@ def play_role(sequence: Sequence, settings: Settings, instance: str) -> None:
         sequence.handover["kv_transfer_params"] = {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            "remote_engine_id": instance,
+            "remote_engine_id": instance if settings.transfers == "work" else _UNREACHABLE,
             "remote_request_id": job.id,
             "remote_block_ids": list(range(-(-len(job.prompt) // settings.block_size))),
         }
@@ -28,6 +33,8 @@ def play_role(sequence: Sequence, settings: Settings, instance: str) -> None:
     elif settings.role == "decode" and transfer.get("do_remote_prefill"):
         if missing := {"remote_engine_id", "remote_block_ids"} - transfer.keys():
             raise invalid(f"kv_transfer_params lacks {', '.join(sorted(missing))}.", "kv_transfer_params")
+        if transfer["remote_engine_id"] == _UNREACHABLE:
+            raise WorkerError(StatusCode.INTERNAL, "The KV blocks did not arrive.")
         sequence.cached_tokens, sequence.uncomputed = len(job.prompt) - 1, 1
     elif transfer:
         raise invalid(f"A worker in the role {settings.role} cannot use these kv_transfer_params.")

@@ -55,6 +55,7 @@ class Settings:
     block_size: Count = option("tokens in a block of the prefix cache", 16)
     cache_blocks: Count = option("blocks in the prefix cache", 16384)
     role: Literal["aggregated", "prefill", "decode", "encode"] = option("the worker's part", "aggregated")
+    transfers: Literal["work", "fail"] = option("what becomes of a prefill worker's transfers", "work")
     start_seconds: Duration = option("the time that the model takes to load", 0.0)
     preflight_failure: str = option("exit with this message at once, also in a preflight", "")
     start_failure: str = option("exit with this message after loading, which a preflight does not see", "")

@@ -57,7 +57,7 @@ class StockEngine:
             instance=self._instance,
             commit=self._commit,
             fingerprint=self._card.fingerprint,
-            capabilities=Capabilities(tasks=["generate"], priority=self._upstream.priority),
+            capabilities=self._capabilities(server),
             running=running,
             waiting=self._upstream.open_streams - running,
             steps=await self._steps(),
@@ -80,6 +80,13 @@ class StockEngine:
     async def close(self) -> None:
         await self._http.close()
         await self._channel.close()
+
+    def _capabilities(self, server: ServerInfo) -> Capabilities:
+        capabilities = Capabilities(tasks=["generate"], priority=self._upstream.priority)
+        if "Nixl" in str(self._flags.get("kv_transfer_config")):
+            weights, cache = (self._flags.get(name, "auto") for name in ("dtype", "kv_cache_dtype"))
+            capabilities.kv_transfer = f"vllm-rs {server.engine_version}, {weights}, KV cache {cache}"
+        return capabilities
 
     async def _serving(self) -> bool:
         try:
