@@ -1,6 +1,7 @@
 """Bridges that differ from the shared one. They all start together, because each takes a while."""
 
 import json
+import os
 import signal
 from contextlib import suppress
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ from tests.engine.calls import connect, describe, forward, generate, join_deltas
 from tests.support.engines import launch_bridge
 from tests.support.processes import Process
 from tokenyard_api.failures import Reason, explain
+from tokenyard_api.stubs import control_pb2
+from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 
 pytestmark = pytest.mark.vllm
 
@@ -23,6 +26,7 @@ PARAMETERS = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "go", "parameters": PARAMETERS, "strict": True}}]
+KV_EVENTS = f"ipc://@tokenyard-test-{os.getpid()}"
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 PREFLIGHTS = {
     "--max-model-len 512 --tensor-parallel-size 8 --reasoning-parser qwen3": None,
@@ -55,7 +59,9 @@ with open(sys.argv[1], "w") as file:
 @pytest.fixture(scope="module")
 def starting_parsing(tmp_path_factory, thinking_model):
     options = {"tool_parser": "hermes", "reasoning_parser": "qwen3", "env": {"TOKENYARD_OUTPUT_TAP": "0"}}
-    with launch_bridge(tmp_path_factory.mktemp("parsing"), model=thinking_model, **options) as server:
+    events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": KV_EVENTS}
+    folder, flag = tmp_path_factory.mktemp("parsing"), f"--kv-events-config={json.dumps(events)}"
+    with launch_bridge(folder, flag, model=thinking_model, lora=True, **options) as server:
         yield server
 
 
@@ -91,6 +97,12 @@ def test_the_engine_cores_own_error_is_the_cause(others):
     assert others.cramped.process.output().endswith(message)
 
 
+def meaning(deltas):
+    """vLLM streams a call's arguments as the model spaced them, and rewrites them in a whole answer."""
+    reasoning, content, calls = join_deltas(deltas)
+    return reasoning, content, [call | {"arguments": json.loads(call["arguments"])} for call in calls]
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -119,10 +131,10 @@ def test_parsed_answers_are_vllms(parsing, body):
     assert (
         whole.tokens == streamed.tokens == choice["token_ids"][:cut] + resumed.tokens == choice["token_ids"]
     )
-    expected = join_deltas([choice["message"]])
+    expected = meaning([choice["message"]])
     assert expected[2] or choice["stop_reason"], "the model did nothing that shows the parsers at work"
-    assert join_deltas([whole.parsed[0]["message"]]) == expected
-    assert join_deltas(each["delta"] for each in streamed.parsed[:cut] + resumed.parsed) == expected
+    assert meaning([whole.parsed[0]["message"]]) == expected
+    assert meaning(each["delta"] for each in streamed.parsed[:cut] + resumed.parsed) == expected
     for answer in (whole, streamed, resumed):
         assert [answer.parsed[-1][key] for key in ("finish_reason", "stop_reason")] == [
             choice["finish_reason"],
@@ -134,6 +146,46 @@ def test_the_public_path_gives_the_taps_tokens(parsing, bridge):
     (public,), (tapped,) = (generate(server, request([504, 3575], 6)) for server in (parsing, bridge))
     assert (public.tokens, public.finish) == (tapped.tokens, tapped.finish)
     assert describe(parsing).fingerprint != describe(bridge).fingerprint
+
+
+def write_adapter(folder):
+    """Random changes to the test model's attention, large enough to change its answers."""
+    import numpy
+    from safetensors.numpy import save_file
+
+    chance, name = (
+        numpy.random.default_rng(0),
+        "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight",
+    )
+    shapes = {"A": (8, 576), "B": (576, 8)}
+    weights = {
+        name.format(n, half): chance.standard_normal(shape, "float32")
+        for n in range(30)
+        for half, shape in shapes.items()
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]})
+    )
+
+
+def test_an_adapter_answers_only_while_it_is_loaded(parsing, tmp_path):
+    write_adapter(tmp_path)
+    adapted = request([504, 3575], 3, lora_name="noise")
+    with parsing.channel() as channel:
+        control = ControlStub(channel)
+        loaded = control.LoadLora(control_pb2.LoadLoraRequest(lora_name="noise", source_path=str(tmp_path)))
+        assert control.ListLoras(control_pb2.ListLorasRequest()).adapters == [loaded.adapter]
+        changed, base = generate(parsing, adapted, request([504, 3575], 3))
+        assert changed.finish.num_output_tokens and changed.tokens != base.tokens
+        control.UnloadLora(control_pb2.UnloadLoraRequest(lora_name="noise"))
+    assert generate(parsing, adapted)[0].error.code == grpc.StatusCode.NOT_FOUND.value[0]
+
+
+def test_the_source_of_kv_events_is_the_engines(parsing):
+    with parsing.channel() as channel:
+        (source,) = ControlStub(channel).GetKvEventSources(control_pb2.GetKvEventSourcesRequest()).sources
+    assert (source.endpoint, source.encoding) == (KV_EVENTS, "msgpack")
 
 
 def test_the_bridge_dies_with_its_engine_core_and_says_why(parsing):

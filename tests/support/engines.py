@@ -48,7 +48,7 @@ class EngineServer:
                 self.process.check_running()
             return self.activity().ready
 
-        eventually(ready, timeout, interval=0.1, tolerate=(grpc.RpcError,))
+        eventually(ready, timeout, interval=0.2, tolerate=(grpc.RpcError,))
         return self
 
     def kill(self):

@@ -58,8 +58,8 @@ def _failure(error: Exception, model: str, revision: str | None) -> EngineFailur
         return EngineFailure(Reason.MODEL_GATED, line)
     if isinstance(error, errors.RevisionNotFoundError):
         line = f"{model} has no revision {revision}."
-    elif isinstance(error, errors.RepositoryNotFoundError):
-        line = f"{model} does not exist on the hub, or it is private and there is no token for it."
+    elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 404):
+        line = f"{model} does not exist on the hub, or it is private and there is no valid token for it."
     else:
         line = f"{model} is not in the cache, and the hub did not give it: {error.__cause__ or error}"
     return EngineFailure(Reason.MODEL_NOT_FOUND, line)
