@@ -12,6 +12,7 @@ from tokenyard_api.stubs.control_pb2 import KvEventSource, ParallelismInfo, RlCa
 from tokenyard_api.stubs.link_pb2 import Capabilities, ModelCard
 from tokenyard_worker.bridge import internals as vllm
 from tokenyard_worker.bridge.config import RESUMING_SCHEDULERS
+from tokenyard_worker.server.embeddings import input_form
 from tokenyard_worker.server.engine import fingerprint
 
 # The flags that shape replies: those that the card carries, and those that only vLLM's handlers honour.
@@ -43,6 +44,7 @@ def model_card(state: Any, options: BridgeOptions, commit: str) -> ModelCard:
     if _renders_plainly(renderer):
         _add_rendering(card, renderer)
         settings["truncation_side"] = renderer.renderer.tokenizer.truncation_side
+        settings["do_lower_case"] = bool(renderer.renderer.default_cmpl_tok_params.do_lower_case)
     chat = getattr(state, "openai_serving_chat", None)
     settings["override_max_tokens"] = chat and chat.override_max_tokens
     card.fingerprint = fingerprint(
@@ -62,6 +64,9 @@ def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Ca
     )
     build = f"vLLM {vllm.__version__}, {config.model_config.dtype}"
     cache = f"{build}, KV cache {config.cache_config.cache_dtype}"
+    embeds = getattr(state, "serving_embedding", None) and not _why_handlers_answer(
+        args, state.online_renderer
+    )
     return Capabilities(
         tasks=[task for task in ("generate", "embed", "classify") if task in tasks] + ["rerank"] * scores,
         native_generate=options.native_generate and "generate" in tasks,
@@ -71,6 +76,7 @@ def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Ca
         reasoning_parser=args.structured_outputs_config.reasoning_parser,
         resume=config.scheduler_config.scheduler_cls in RESUMING_SCHEDULERS.values(),
         forward=True,
+        embed_input=input_form(options) if embeds else "",
         priority=config.scheduler_config.policy == "priority",
         kv_transfer=cache if "Nixl" in str(config.kv_transfer_config) else "",
         encoder_transfer=build if config.ec_transfer_config else "",
@@ -128,6 +134,15 @@ def _renders_plainly(renderer: Any) -> bool:
 def _why_engine_tokenizes(args: argparse.Namespace, renderer: Any, options: BridgeOptions) -> str:
     if options.use_vllm_tokenizer:
         return "capabilities.tokenizer is engine"
+    return _why_handlers_answer(args, renderer)
+
+
+def _why_handlers_answer(args: argparse.Namespace, renderer: Any) -> str:
+    pooler = renderer.model_config.pooler_config
+    if pooler and (pooler.enable_chunked_processing or pooler.max_embed_len):
+        return "only vLLM's own handlers honour enable_chunked_processing and max_embed_len"
+    if pooler and renderer.renderer.mm_processor:
+        return "this model's multimodal processor prepares its texts too"
     if not _renders_plainly(renderer):
         return "vLLM renders this model's prompts with code of its own"
     if renderer.parser and vllm.get_tool_call_id_type(renderer.model_config) != "random":

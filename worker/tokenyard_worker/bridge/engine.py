@@ -13,17 +13,18 @@ from grpc import StatusCode
 
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.options import BridgeOptions
-from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest, ModelCard
+from tokenyard_api.stubs.link_pb2 import EmbedInput, EmbedReply, HttpReply, HttpRequest, ModelCard
 from tokenyard_worker.bridge import card
 from tokenyard_worker.bridge import internals as vllm
 from tokenyard_worker.bridge.adapters import VllmAdapters
 from tokenyard_worker.bridge.app import admit, exchange
 from tokenyard_worker.bridge.arrivals import once_arrived, watch_first_outputs
 from tokenyard_worker.bridge.chat import ChatAnswer, ChatRequest
+from tokenyard_worker.bridge.embedding import Embedder
 from tokenyard_worker.bridge.errors import engine_died, from_exception
 from tokenyard_worker.bridge.follower import Follower
 from tokenyard_worker.bridge.load import LoadMeter
-from tokenyard_worker.bridge.samples import make_samples
+from tokenyard_worker.bridge.samples import make_embedding_samples, make_samples
 from tokenyard_worker.bridge.sampling import engine_input, request_arguments, sampling_params
 from tokenyard_worker.bridge.tap import Tap, tap_wanted
 from tokenyard_worker.server.engine import Job, Load, Sink
@@ -43,6 +44,7 @@ class VllmEngine:
         self._defaults = self._llm.model_config.get_diff_sampling_param()
         self._adapters = VllmAdapters(app.state.openai_serving_models)
         self._tap = Tap(self._llm.output_processor) if tap_wanted() else None
+        self._embedder = Embedder(self._llm, lambda ids: in_background(self.abort(ids)))
         self.commit = commit
         self.card = card.model_card(app.state, options, commit)
         self.capabilities = card.capabilities(app.state, options, tasks)
@@ -73,9 +75,11 @@ class VllmEngine:
         return self._meter.load(self._llm.get_num_unfinished_requests())
 
     async def describe(self) -> ModelCard:
-        described = ModelCard(
-            samples=[] if self.card.engine_tokenizes else await make_samples(self._renderer)
-        )
+        described = ModelCard()
+        if self.capabilities.embed_input == "tokens":
+            described.samples.extend(await make_embedding_samples(self._renderer, self._embedder))
+        elif not self.card.engine_tokenizes:
+            described.samples.extend(await make_samples(self._renderer))
         described.MergeFrom(self.card)
         return described
 
@@ -116,6 +120,9 @@ class VllmEngine:
     async def abort(self, job_ids: Sequence[str]) -> None:
         with suppress(vllm.EngineDeadError):
             await self._llm.abort(job_ids)
+
+    def embed(self, inputs: Sequence[EmbedInput]) -> AsyncGenerator[EmbedReply]:
+        return self._embedder.embed(inputs)
 
     async def forward(self, request: HttpRequest) -> AsyncGenerator[HttpReply]:
         try:

@@ -3,7 +3,7 @@
 `scheduler` has its own, because the engine core imports it and should not pay for the HTTP server.
 """
 
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import (
     init_parser_plugin,
@@ -56,6 +56,7 @@ __all__ = [
     "KvHintsEnvelope",
     "LoadLoRAAdapterRequest",
     "ParserManager",
+    "PoolingParams",
     "RequestOutputKind",
     "SamplingParams",
     "StatLoggerBase",

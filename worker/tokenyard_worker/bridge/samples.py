@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tokenyard_api.stubs.link_pb2 import Sample
+from tokenyard_api.stubs.link_pb2 import EmbedInput, Sample
 from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.embedding import Embedder
 from tokenyard_worker.bridge.errors import checked
 
 # Normalizing, case, digits, runs of spaces, joiners, and characters beyond the basic plane.
@@ -57,6 +58,21 @@ async def make_samples(renderer: Any) -> list[Sample]:
             token_ids = await _render(renderer, copy.deepcopy(body) | {"max_tokens": 1})
             samples.append(Sample(request=msgspec.json.encode(body), token_ids=token_ids))
     return samples
+
+
+async def make_embedding_samples(renderer: Any, embedder: Embedder) -> list[Sample]:
+    special = "".join(renderer.renderer.tokenizer.all_special_tokens[:4])
+    cases: list[tuple[str, dict[str, Any]]] = [
+        (AWKWARD, {"add_special_tokens": True}),
+        (f"A{special} b", {"add_special_tokens": False}),
+        (AWKWARD, {"add_special_tokens": True, "truncate_prompt_tokens": 6}),
+    ]
+    prompts = await embedder.prompts([EmbedInput(text={"text": text, **more}) for text, more in cases])
+    return [
+        Sample(request=msgspec.json.encode({"input": text, **more}), token_ids=prompt)
+        for (text, more), prompt in zip(cases, prompts, strict=True)
+        if isinstance(prompt, list)
+    ]
 
 
 async def _render(renderer: Any, body: dict[str, Any]) -> list[int]:

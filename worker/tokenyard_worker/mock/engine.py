@@ -13,13 +13,22 @@ from tokenyard_api.forwarding import METRICS
 from tokenyard_api.options import MockOptions
 from tokenyard_api.stubs import VLLM_VERSION
 from tokenyard_api.stubs.control_pb2 import ParallelismInfo, ServerInfo
-from tokenyard_api.stubs.link_pb2 import Capabilities, HttpReply, HttpRequest, ModelCard
+from tokenyard_api.stubs.link_pb2 import (
+    Capabilities,
+    EmbedInput,
+    EmbedReply,
+    HttpReply,
+    HttpRequest,
+    ModelCard,
+)
 from tokenyard_worker.mock.checks import check
+from tokenyard_worker.mock.embedding import embed
 from tokenyard_worker.mock.model import Model
 from tokenyard_worker.mock.roles import play_role
 from tokenyard_worker.mock.scheduler import Scheduler
 from tokenyard_worker.mock.sequence import Sequence
 from tokenyard_worker.mock.settings import Fault, Settings
+from tokenyard_worker.server.embeddings import input_form
 from tokenyard_worker.server.engine import Adapters, Job, Load, Sink, fingerprint
 from tokenyard_worker.server.http import error_reply, json_reply
 from tokenyard_worker.server.jobs import invalid, unsupported
@@ -38,7 +47,12 @@ class MockEngine:
         self.commit = os.environ.get("TOKENYARD_COMMIT") or hashlib.sha256(name.encode()).hexdigest()[:40]
         self.kv_event_sources = [self._scheduler.cache.source]
         self.capabilities = Capabilities(
-            tasks=["generate"], multimodal=options.multimodal, resume=True, forward=True, priority=True
+            tasks=["embed" if options.task == "embed" else "generate"],
+            embed_input=input_form(options),
+            multimodal=options.multimodal,
+            resume=True,
+            forward=True,
+            priority=True,
         )
         if settings.role in ("prefill", "decode"):
             self.capabilities.kv_transfer = f"mock, blocks of {settings.block_size}"
@@ -106,6 +120,9 @@ class MockEngine:
     async def abort(self, job_ids: abc.Sequence[str]) -> None:
         for job_id in job_ids:
             self._scheduler.abort(job_id)
+
+    def embed(self, inputs: abc.Sequence[EmbedInput]) -> abc.AsyncGenerator[EmbedReply]:
+        return embed(self, self._model, inputs)
 
     async def forward(self, request: HttpRequest) -> abc.AsyncGenerator[HttpReply]:
         if request.path == METRICS:

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.control_pb2 import KvEventSource, LoraAdapter, ServerInfo
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest, GenerateResponse
-from tokenyard_api.stubs.link_pb2 import Capabilities, HttpReply, HttpRequest, ModelCard
+from tokenyard_api.stubs.link_pb2 import (
+    Capabilities,
+    EmbedInput,
+    EmbedReply,
+    HttpReply,
+    HttpRequest,
+    ModelCard,
+)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -98,6 +105,9 @@ class Engine(Protocol):
 
     async def abort(self, job_ids: Sequence[str]) -> None:
         """Each job that is still open finishes as ABORTED."""
+
+    def embed(self, inputs: Sequence[EmbedInput]) -> AsyncGenerator[EmbedReply]:
+        """Closing the generator aborts the inputs that are left."""
 
     def forward(self, request: HttpRequest) -> AsyncGenerator[HttpReply]: ...
 

@@ -25,6 +25,10 @@ def unsupported(message: str, param: str = "") -> WorkerError:
     return WorkerError(StatusCode.UNIMPLEMENTED, message, param)
 
 
+def unique_id(name: str) -> str:
+    return f"{name}-{next(_serials)}"
+
+
 def json_object(text: bytes, name: str) -> dict[str, Any]:
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
@@ -65,7 +69,7 @@ async def job_for_request(
     _check_support(engine, request)
     prompt = await _prompt(engine, request)
     return Job(
-        id=f"{request.request_id[:128] or 'request'}-{next(_serials)}",
+        id=unique_id(request.request_id[:128] or "request"),
         request=request,
         prompt=prompt,
         max_tokens=_max_tokens(engine, request, len(prompt)),

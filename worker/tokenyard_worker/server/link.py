@@ -15,7 +15,7 @@ from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, Sequ
 from tokenyard_api.stubs.link_pb2_grpc import LinkServicer
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Context, Host, in_background
-from tokenyard_worker.server.jobs import invalid, job_for_start
+from tokenyard_worker.server.jobs import invalid, job_for_start, unsupported
 
 logger = logging.getLogger(__name__)
 # What the outputs of one Step may take. The rest of a message is for the plain tokens.
@@ -164,6 +164,13 @@ class LinkService(LinkServicer):
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.ModelCard:
         async with self._host.call(context) as engine:
             return await engine.describe()
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> None:
+        async with self._host.call(context) as engine, aclosing(engine.embed(request.inputs)) as replies:
+            if not engine.capabilities.embed_input:
+                raise unsupported("This worker does not take the call Embed.")
+            async for reply in replies:
+                await context.write(reply)
 
     async def Forward(self, request: pb.HttpRequest, context: Context) -> None:
         async with self._host.call(context) as engine, aclosing(engine.forward(request)) as replies:
