@@ -21,7 +21,7 @@ PROMPTS = [
     "Write a haiku about trains.",
     "{{ 7 * 7 }} {% if x %}",
     "e\u0301 and \u00e9, \u200b and \x00",
-    "List three fruits:\r\n1.",
+    "List three fruits:\r\n",
     "What is the capital of France? One word.",
 ]
 USER = {"role": "user", "content": "Count from one to ten."}
@@ -129,7 +129,10 @@ _INVALID = [
     {"ignore_eos": None},
     {"logprob_token_ids": [5]},
 ]
+# transformers drops the `Digits` step of this model's tokenizer.json, which vllm-rs keeps.
+TOKENIZED_DIFFERENTLY_BY_VLLM_RS = chat({"role": "user", "content": "Fruits:\r\n1."})
 _CHATS = [
+    TOKENIZED_DIFFERENTLY_BY_VLLM_RS,
     chat({"role": "user", "content": PROMPTS[-1]}, max_tokens=None),
     chat(max_completion_tokens=2),
     chat({"role": "system", "content": "Be brief."}, USER, {"role": "assistant", "content": "No."}, USER),
@@ -231,7 +234,8 @@ WITH_PARSERS = [
     chat(**STREAM, stop=",", logprobs=True),
     chat(temperature=None, seed=3, max_tokens=10),
     text(temperature=None, seed=3, max_tokens=10),
-    text(max_tokens=None),
+    chat(max_tokens=None),
+    text("The capital of France is"),
     chat(**RANDOM, n=2, **STREAM),
     chat(**_THOUGHT),
     chat(**_THOUGHT, **STREAM, include_reasoning=False, return_token_ids=True),

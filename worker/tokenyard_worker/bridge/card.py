@@ -22,7 +22,7 @@ CARRIED_FLAGS = (
 )
 HANDLER_FLAGS = (
     *("middleware", "lora_modules", "tokens_only", "sse_keep_alive_interval", "enable_per_request_metrics"),
-    *("enable_log_requests", "enable_prompt_embeds", "enable_return_routed_experts"),
+    *("enable_log_requests", "enable_prompt_embeds", "enable_return_routed_experts", "return_sampling_mask"),
 )
 
 

@@ -1,0 +1,1 @@
+"""What serving embeddings costs."""

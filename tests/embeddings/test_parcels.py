@@ -1,0 +1,146 @@
+"""What crosses the link, seen by a worker that does only what the test says."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from grpc import StatusCode
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs import link_pb2 as pb
+from tokenyard_frontend.embeddings.inputs import make_inputs, read_request, sample_input_ids
+from tokenyard_frontend.embeddings.parcel import EmbedJob
+from tokenyard_frontend.fleet.dispatcher import Dispatcher
+from tokenyard_frontend.model.library import Library
+from tokenyard_worker.mock.model import Model
+from tokenyard_worker.sidecar import probe
+
+
+class Call:
+    def __init__(self, request):
+        self.texts = [given.text.text for given in request.inputs]
+        self.replies, self.cancelled = asyncio.Queue(), asyncio.Event()
+        self.cancel = self.cancelled.set
+
+    async def __aiter__(self):
+        while reply := await self.replies.get():
+            if isinstance(reply, Exception):
+                raise reply
+            yield reply
+
+    def answer(self, *embeddings):
+        self.replies.put_nowait(pb.EmbedReply(embeddings=embeddings))
+
+
+class Worker:
+    has_room, load, state = True, 0, pb.WorkerState()
+
+    def __init__(self):
+        self.jobs, self.calls = set(), asyncio.Queue()
+        self.dispatcher = Dispatcher(0, None)
+        self.dispatcher.workers_changed([self])
+
+    def bulk(self):
+        return self
+
+    def Embed(self, request):
+        self.calls.put_nowait(call := Call(request))
+        return call
+
+
+class Input(EmbedJob):
+    def __init__(self, worker, text, priority=0):
+        super().__init__(worker.dispatcher, "", pb.EmbedInput(text={"text": text}, priority=priority))
+        self.outcome = asyncio.Future()
+        worker.dispatcher.submit(self)
+
+    def take(self, embedding):
+        self.outcome.set_result(embedding.vector)
+
+    def fail(self, error):
+        self.outcome.set_result(error.status)
+
+
+async def test_concurrent_inputs_share_a_call_and_a_bad_one_harms_no_other():
+    worker = Worker()
+    good, bad, urgent = Input(worker, "good"), Input(worker, "bad"), Input(worker, "urgent", priority=-1)
+    call = await worker.calls.get()
+    assert call.texts == ["urgent", "good", "bad"]
+    call.answer(
+        {"index": 2, "error": {"code": 3}}, {"index": 1, "vector": b"g"}, {"index": 0, "vector": b"u"}
+    )
+    assert [await job.outcome for job in (good, bad, urgent)] == [b"g", 400, b"u"]
+
+
+async def test_a_large_input_travels_alone():
+    worker = Worker()
+    jobs = [Input(worker, text) for text in ("a", "b" * 2**21, "c", "d")]
+    assert sorted([len((await worker.calls.get()).texts) for _ in range(3)]) == [1, 1, 2]
+    for job in jobs:
+        worker.dispatcher.finish(job)
+
+
+async def test_a_shared_call_is_cancelled_only_when_nobody_waits():
+    worker = Worker()
+    left, stays, leaves = (Input(worker, text) for text in "abc")
+    call = await worker.calls.get()
+    worker.dispatcher.finish(left)
+    call.answer({"index": 0, "vector": b"a"}, {"index": 1, "vector": b"b"})
+    assert await stays.outcome == b"b"
+    assert not left.outcome.done() and not call.cancelled.is_set()
+    worker.dispatcher.finish(leaves)
+    await call.cancelled.wait()
+
+
+async def test_what_a_call_leaves_out_is_sent_again():
+    worker = Worker()
+    _, forgotten = Input(worker, "a"), Input(worker, "b")
+    call = await worker.calls.get()
+    call.answer({"index": 0, "vector": b"a"})
+    call.replies.put_nowait(None)
+    assert (await worker.calls.get()).texts == ["b"]
+    worker.dispatcher.finish(forgotten)
+
+
+async def test_one_death_of_an_engine_counts_once():
+    worker, death = Worker(), WorkerError(StatusCode.ABORTED, "The engine died.")
+    job = Input(worker, "a")
+    call = await worker.calls.get()
+    call.replies.put_nowait(death)
+    await call.cancelled.wait()
+    worker.dispatcher.retry(job, death)  # as the fleet does when it learns of it
+    (await worker.calls.get()).answer({"vector": b"a"})
+    assert (await job.outcome, job.crashes) == (b"a", 1)
+
+
+def sent(texts, **card):
+    card = {"tokenizer": Model().tokenizer_json.encode(), "max_model_len": 100} | card
+    model = Library(sample_input_ids).load(pb.ModelCard(**card))
+    inputs = make_inputs(model, read_request({"input": texts}), most=10)
+    return [given.text.text or bytes(given.token_ids.ids[:]) for given in inputs]
+
+
+def test_the_engine_gets_ids_unless_it_might_split_the_text_differently():
+    assert sent(["Aé 東京 🚂", "new \u061d"]) == ["Aé 東京 🚂".encode(), "new \u061d"]
+
+
+def test_the_engine_gets_text_if_the_frontend_cannot_load_the_tokenizer():
+    assert sent(["Text"], tokenizer=b"{}") == ["Text"]
+
+
+def test_a_model_may_want_lower_case():
+    assert sent(["ÄB"], server_settings=b'{"do_lower_case": true}') == ["äb".encode()]
+
+
+@pytest.mark.parametrize(("mode", "form"), [("tokens", "token_ids"), ("text", "text")])
+@pytest.mark.parametrize(
+    ("result", "healthy"), [({"vector": b"1234"}, True), ({"error": {"code": 13}}, False)]
+)
+async def test_each_mode_is_probed_in_its_own_form(mode, form, result, healthy):
+    async def call(method, request):
+        (given,) = pb.EmbedRequest.FromString(request).inputs
+        assert (method, given.WhichOneof("form")) == ("/tokenyard.v1.Link/Embed", form)
+        yield pb.EmbedReply(embeddings=[result]).SerializeToString()
+
+    capabilities = pb.Capabilities(tasks=["embed"], embed_input=mode)
+    assert await probe.serves(SimpleNamespace(call=call), capabilities) == healthy
