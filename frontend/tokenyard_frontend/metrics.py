@@ -51,6 +51,8 @@ DURATION = Histogram(
     buckets=_SECONDS,
 )
 FAILOVERS = Counter("tokenyard_failovers", "Work that moved to another worker, by gRPC status.", ["cause"])
+PREFILLS = Counter("tokenyard_prefills", "Prompts, by what the prefill pool did for them.", ["outcome"])
+ENCODES = Counter("tokenyard_encodes", "Images, by what the encode pool did for them.", ["outcome"])
 RUNNING = Gauge("tokenyard_running_requests", "Requests at a worker. Each choice counts.")
 QUEUED = Gauge("tokenyard_queued_requests", "Requests that wait for a worker. Each choice counts.")
 READY_WORKERS = Gauge("tokenyard_ready_workers", "Workers that this frontend routes to.")

@@ -20,7 +20,9 @@ def test_openai(bridge_frontend):
     with openai.OpenAI(base_url=f"{bridge_frontend.url}/v1", api_key="none") as client:
         with client.chat.completions.stream(**ASK, temperature=0) as stream:
             assert "Paris" in "".join(event.delta for event in stream if event.type == "content.delta")
-        events = client.responses.create(model="m", input=QUESTION, max_output_tokens=10, temperature=0, stream=True)
+        events = client.responses.create(
+            model="m", input=QUESTION, max_output_tokens=10, temperature=0, stream=True
+        )
         assert "Paris" in list(events)[-1].response.output_text
         with pytest.raises(openai.NotFoundError):
             client.chat.completions.create(**ASK | {"model": "other"})
@@ -39,7 +41,9 @@ def test_anthropic(bridge_frontend):
 def test_langchain(bridge_frontend):
     from langchain_openai import ChatOpenAI
 
-    chat = ChatOpenAI(model="m", base_url=f"{bridge_frontend.url}/v1", api_key="none", temperature=0, max_tokens=10)
+    chat = ChatOpenAI(
+        model="m", base_url=f"{bridge_frontend.url}/v1", api_key="none", temperature=0, max_tokens=10
+    )
     assert "Paris" in "".join(chunk.content for chunk in chat.stream(QUESTION))
     schema = {"title": "Answer", "type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
     chat.max_tokens = 30
@@ -47,7 +51,14 @@ def test_langchain(bridge_frontend):
 
 
 def test_vllm_bench_serve(bridge_frontend, tmp_path):
-    command = [VLLM, "bench", "serve", f"--base-url={bridge_frontend.url}", f"--model={MODEL}", "--served-model-name=m"]
+    command = [
+        VLLM,
+        "bench",
+        "serve",
+        f"--base-url={bridge_frontend.url}",
+        f"--model={MODEL}",
+        "--served-model-name=m",
+    ]
     command += ["--dataset-name=random", "--random-input-len=16", "--random-output-len=4", "--num-prompts=8"]
     command += ["--save-result", f"--result-dir={tmp_path}", "--result-filename=result.json"]
     with Process(command, tmp_path / "bench.log", VLLM_ENVIRONMENT) as bench:

@@ -29,7 +29,10 @@ def test_vllm_rs_gives_the_same_answers_or_names_what_it_lacks(oracle, vllm_rs, 
     answers = ask_all(frontend.client, ALL)
     odd = ALL.index(cases.TOKENIZED_DIFFERENTLY_BY_VLLM_RS)
     with http_client(vllm_rs.url) as itself:
-        assert answers[odd].result()[1]["usage"].items() <= itself.post(ALL[odd][0], json=ALL[odd][1]).json()["usage"].items()
+        assert (
+            answers[odd].result()[1]["usage"].items()
+            <= itself.post(ALL[odd][0], json=ALL[odd][1]).json()["usage"].items()
+        )
     answers[odd] = oracle[odd]
 
     def unsupported(status, reply):

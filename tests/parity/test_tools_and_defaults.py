@@ -38,5 +38,10 @@ def test_tools_reasoning_and_the_models_defaults_give_the_same_answers(thinking_
     theirs = ask_all(oracle.wait_ready().client, WITH_PARSERS)
     assert not differences(WITH_PARSERS, theirs, ask_all(frontend.client, WITH_PARSERS))
     replies = str([answer.result() for answer in theirs])
-    for seen in ("'reasoning'", "'finish_reason': 'tool_calls'", f"'stop_reason': {FULL_STOP}", "no such message"):
+    for seen in (
+        "'reasoning'",
+        "'finish_reason': 'tool_calls'",
+        f"'stop_reason': {FULL_STOP}",
+        "no such message",
+    ):
         assert seen in replies

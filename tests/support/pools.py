@@ -16,6 +16,7 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.cluster import ROOT
 from tests.support.engines import VLLM_ENVIRONMENT, EngineServer, launch_bridge, require_vllm
 from tests.support.processes import Process, free_port
 from tokenyard_api.resource.spec import Spec
@@ -59,9 +60,8 @@ def total(metrics, name):
 def launch_pools(folder):
     require_vllm()
     model = folder / "model"
-    with Process(
-        ["python3", Path(__file__).with_name("tiny_vision.py"), model], folder / "model.log", VLLM_ENVIRONMENT
-    ) as maker:
+    command, env = ["python3", "-m", "tests.support.tiny_vision", model], {"PYTHONPATH": str(ROOT)}
+    with Process(command, folder / "model.log", VLLM_ENVIRONMENT | env) as maker:
         assert maker.popen.wait() == 0, maker.output()
     with ExitStack() as stack:
 

@@ -29,6 +29,8 @@ class Dispatcher:
         self.ready: list[Worker] = []
         self.queue: list[Job] = []
         self.running: set[Job] = set()
+        # Those of the other pools, which work for this one's jobs.
+        self.helpers: dict[str, Dispatcher] = {}
 
     def submit(self, job: Job) -> None:
         if not job.done:
@@ -77,11 +79,11 @@ class Dispatcher:
 
     def expire(self) -> None:
         """Ends the jobs that have been without a worker of their model for too long. Call it often."""
-        now, served = monotonic(), {worker.state.fingerprint for worker in self.ready}
+        now = monotonic()
         for job in self.queue.copy():
-            if job.fingerprint in served:
+            if any(map(job.fits, self.ready)):
                 job.stranded_since = None
-            elif served and not job.replied:
+            elif self.ready and not job.replied:
                 self.fail(job, ModelReplaced())
             elif job.stranded_since is None:
                 job.stranded_since = now

@@ -20,6 +20,8 @@ class Exchange(Job):
         super().__init__(fingerprint, priority)
         self._dispatcher, self._request = dispatcher, request
         self._committed = False
+        # Of the last reply that had one.
+        self.status = 0
         self._attempt: asyncio.Task[None] | None = None
         # None ends the reply. Its size is bounded by the model's context.
         self._parts: asyncio.Queue[HttpReply | ApiError | None] = asyncio.Queue()
@@ -72,7 +74,7 @@ class Exchange(Job):
         call, answered = worker.bulk().Forward(self._request), False
         try:
             async for part in call:
-                answered = True
+                answered, self.status = True, part.status or self.status
                 self._parts.put_nowait(part)
         finally:
             call.cancel()

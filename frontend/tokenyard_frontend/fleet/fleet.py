@@ -21,6 +21,7 @@ class Fleet:
     def __init__(self, options: FrontendOptions, library: Library) -> None:
         self._options, self._library = options, library
         self.dispatcher = Dispatcher(options.wait_for_worker, self.unavailable)
+        self.dispatcher.helpers = {pool: Dispatcher(0, self.unavailable) for pool in ("prefill", "encode")}
         self.workers: dict[str, Worker] = {}
         # The model of the last worker that was ready. It stays listed while there is none.
         self.last_model: Model | None = None
@@ -48,7 +49,8 @@ class Fleet:
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            self.dispatcher.expire()
+            for dispatcher in (self.dispatcher, *self.dispatcher.helpers.values()):
+                dispatcher.expire()
 
     async def _resolve(self) -> set[str]:
         """The addresses that are new."""
@@ -65,7 +67,9 @@ class Fleet:
         del self.workers[worker.address]
 
     def worker_changed(self) -> None:
-        ready = [worker for worker in self.workers.values() if worker.ready]
+        for pool, helpers in self.dispatcher.helpers.items():
+            helpers.workers_changed(self._ready(pool))
+        ready = self._ready("workers")
         if ready or self.dispatcher.ready:
             self._last_ready = monotonic()
         self.last_model = ready[-1].model if ready else self.last_model
@@ -74,8 +78,12 @@ class Fleet:
         self._changed.set()
         self._changed.clear()
 
+    def _ready(self, pool: str) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.ready and worker.state.pool == pool]
+
     def job_lost(self, job: Job, error: WorkerError) -> None:
-        self.dispatcher.retry(job, error)
+        owners = (helpers for helpers in self.dispatcher.helpers.values() if job in helpers.running)
+        next(owners, self.dispatcher).retry(job, error)
 
     def check_room(self) -> None:
         if self.queued >= self._options.queue and not any(w.has_room for w in self.dispatcher.ready):
@@ -117,7 +125,8 @@ class Fleet:
         return {self._options.served_name: None} | known
 
     def unavailable(self) -> ApiError:
-        causes = sorted({_why_not_ready(worker) for worker in self.workers.values() if not worker.ready})
+        own = (worker for worker in self.workers.values() if worker.state.pool not in self.dispatcher.helpers)
+        causes = sorted({_why_not_ready(worker) for worker in own if not worker.ready})
         if self.dispatcher.ready:
             causes.insert(0, "The ready workers serve another model.")
         return ApiError(503, "No worker is ready. " + (" ".join(causes[:3]) or "No worker pod is running."))

@@ -33,6 +33,13 @@ class Job(ABC):
         # Since when no worker of its model has been ready.
         self.stranded_since: float | None = None
 
+    def fits(self, worker: "Worker") -> bool:
+        return worker.state.fingerprint == self.fingerprint
+
+    def rank(self, worker: "Worker") -> int:
+        """Of the workers that fit and have room, the lowest gets it."""
+        return worker.load
+
     @abstractmethod
     def start(self, worker: "Worker") -> None:
         """Begin on this worker, or go on from where the last one stopped."""

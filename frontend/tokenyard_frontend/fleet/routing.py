@@ -9,5 +9,5 @@ from tokenyard_frontend.fleet.worker import Worker
 
 def choose(workers: Iterable[Worker], job: Job) -> Worker | None:
     """The least busy one with room. Chance breaks ties, so that frontends do not all pick the same."""
-    able = (w for w in workers if w.has_room and w.state.fingerprint == job.fingerprint)
-    return min(able, key=lambda w: (w is job.failed_on, w.load, random()), default=None)
+    able = (w for w in workers if w.has_room and job.fits(w))
+    return min(able, key=lambda w: (w is job.failed_on, job.rank(w), random()), default=None)

@@ -14,12 +14,15 @@ from tokenyard_api.stubs.link_pb2_grpc import LinkStub, WorkerStub
 from tokenyard_frontend.fleet.calls import worker_errors
 from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.link import Link
+from tokenyard_frontend.fleet.pairing import Pairing
 from tokenyard_frontend.model.library import Library
 from tokenyard_frontend.model.model import Model
 
 log = logging.getLogger(__name__)
 
 _RECONNECT_PAUSE = 0.25
+# A few long prompts fill a prefill worker's steps. The rest wait here, where they can still be cancelled.
+_LEGS_AT_ONCE = 8
 
 
 class Observer(Protocol):
@@ -37,6 +40,7 @@ class Worker:
         self.model: Model | None = None
         self.link: Link | None = None
         self.jobs: set[Job] = set()
+        self.pairing = Pairing()
         # Whether DNS still names it, and why it cannot be reached or used.
         self.listed = True
         self.problem = ""
@@ -63,7 +67,7 @@ class Worker:
     @property
     def has_room(self) -> bool:
         """A few more than the engine runs at once, so that it never waits for the next."""
-        most = self.state.max_running
+        most = _LEGS_AT_ONCE if self.state.pool == "prefill" else self.state.max_running
         return not most or len(self.jobs) < most + most // 4 + 1
 
     def bulk(self) -> LinkStub:
@@ -121,7 +125,7 @@ class Worker:
                 await call.initial_metadata()
                 if call.done():
                     raise WorkerError(await call.code(), await call.details())
-                self.link, self.problem = Link(call), ""
+                self.link, self.problem, self.pairing = Link(call), "", Pairing()
                 log.info("Worker is ready", extra={"worker": self.state.name, "address": self.address})
                 self._observer.worker_changed()
                 await self.link.run()

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from tokenyard_api.errors import ApiError
 from tokenyard_frontend import metrics
+from tokenyard_frontend.media.images import Image
 
 log = logging.getLogger("tokenyard_frontend.requests")
 
@@ -34,6 +35,7 @@ class Call:
     caller: str = ""
     raw: bytes = b""
     body: dict[str, Any] = field(default_factory=dict)
+    images: list[Image] = field(default_factory=list)
     id: str = field(init=False)
     # Whether the client chose the id.
     named: bool = field(init=False)

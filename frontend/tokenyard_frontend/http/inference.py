@@ -17,6 +17,7 @@ from tokenyard_frontend.fleet.job import ModelReplaced
 from tokenyard_frontend.http import bodies
 from tokenyard_frontend.http.call import Call
 from tokenyard_frontend.http.passthrough import pass_through
+from tokenyard_frontend.media import images
 from tokenyard_frontend.model.conversation import NeedsEngine
 from tokenyard_frontend.model.model import Model
 from tokenyard_frontend.openai.chat import ChatReply
@@ -40,6 +41,8 @@ class Inference:
         self._fleet.check_room()
         call.raw = await bodies.read(call.http, self._options)
         await _compute(call, lambda: self._parse(call))
+        if self._options.multimodal:
+            call.images, call.raw = await images.admit(call.body, call.raw, self._options)
         while True:
             with suppress(ModelReplaced):
                 return await self._answer(call)
@@ -59,7 +62,7 @@ class Inference:
         call.body = body = bodies.parse(call.raw, self._options)
         if not isinstance(body.get("model"), str | None):
             raise ApiError(400, "`model` must be a string.", "model")
-        forwarding.guard(body, self._options.multimodal)
+        forwarding.guard(body, self._options.multimodal, urls=True)
         if (choices := _count_choices(call)) > self._options.choices:
             problem = f"{choices} choices are more than {self._options.choices} (frontend.limits.choices)."
             raise ApiError(400, problem, "n")
@@ -81,6 +84,8 @@ class Inference:
     def _prepare(self, call: Call, model: Model, capabilities: Capabilities) -> Reply | EmbeddingReply:
         if call.route == "/v1/embeddings" and capabilities.embed_input:
             return EmbeddingReply(call, self._fleet.dispatcher, model, self._options.choices)
+        if call.images:
+            raise NeedsEngine(None, "An image")
         if model.engine_tokenizes:
             raise NeedsEngine(None, f"Tokenizing in the engine ({model.engine_tokenizes})")
         match call.route:

@@ -9,9 +9,9 @@ from aiohttp import web
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
-from tokenyard_frontend.fleet.exchange import Exchange
 from tokenyard_frontend.http.call import Call, Usage
 from tokenyard_frontend.http.events import DONE, EventStream, event
+from tokenyard_frontend.stages.exchange import StagedExchange
 
 _HEADERS = (
     "anthropic-beta",
@@ -51,7 +51,7 @@ async def pass_through(call: Call, dispatcher: Dispatcher, fingerprint: str) -> 
     if call.named or "request_id" not in call.body:
         headers["x-request-id"] = call.id
     request = HttpRequest(method="POST", path=call.route, headers=headers, body=call.raw)
-    exchange = Exchange(dispatcher, fingerprint, call.priority, request)
+    exchange = StagedExchange(dispatcher, fingerprint, request, call)
     async with aclosing(exchange.replies()) as replies:
         head, parts = HttpReply(), list[bytes]()
         async for reply in replies:

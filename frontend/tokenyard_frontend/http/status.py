@@ -13,6 +13,7 @@ from tokenyard_frontend import metrics
 from tokenyard_frontend.fleet.fleet import Fleet
 from tokenyard_frontend.fleet.worker import Worker
 from tokenyard_frontend.http.api import Api
+from tokenyard_frontend.stages.legs import transfer_fault
 
 
 class Status:
@@ -53,4 +54,6 @@ class Status:
             why = worker.model.engine_tokenizes
             report.capabilities.tokenizer = "engine" if why else "frontend"
             report.tokenizer_fallback = "" if self._options.use_vllm_tokenizer else why
+        if worker.ready and worker.state.pool != "workers":
+            report.transfer_fault = transfer_fault(worker, self._fleet.dispatcher.ready)
         return report

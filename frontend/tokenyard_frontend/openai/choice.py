@@ -8,11 +8,11 @@ import msgspec
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import Output, Start
-from tokenyard_frontend.fleet.sequence import Sequence
 from tokenyard_frontend.model.text import TextStream
 from tokenyard_frontend.openai import logprobs
 from tokenyard_frontend.openai.logprobs import Position
 from tokenyard_frontend.openai.prompts import Prompt
+from tokenyard_frontend.stages.prefill import PrefilledSequence
 
 if TYPE_CHECKING:
     from tokenyard_frontend.openai.reply import Reply
@@ -33,7 +33,7 @@ class Piece:
     parsed: dict[str, Any] = field(default_factory=dict)
 
 
-class Choice(Sequence):
+class Choice(PrefilledSequence):
     def __init__(
         self, reply: "Reply", prompt: Prompt, plan: Start, sibling: int, text: TextStream | None
     ) -> None:

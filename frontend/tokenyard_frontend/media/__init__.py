@@ -1,0 +1,1 @@
+"""Images in requests: fetching them, and holding them to the limits."""
