@@ -26,6 +26,15 @@ class Capabilities(Struct, rename="camel"):
     priority: bool = False
 
 
+class AdapterReport(Struct, rename="camel"):
+    """The link's `AdapterState`. It is loaded if it has an `engine_name`."""
+
+    name: str = ""
+    id: str = ""
+    engine_name: str = ""
+    error: str = ""
+
+
 class WorkerReport(Struct, rename="camel"):
     """The link's `WorkerState`. In a frontend's report, `Ready` means that it routes to this worker."""
 
@@ -44,6 +53,7 @@ class WorkerReport(Struct, rename="camel"):
     transfer_fault: str = ""
     running: int = 0
     waiting: int = 0
+    adapters: list[AdapterReport] = []
 
 
 class FrontendReport(Struct, rename="camel"):
@@ -51,5 +61,7 @@ class FrontendReport(Struct, rename="camel"):
     # This frontend's requests: at a worker, and waiting for one.
     running: int = 0
     queued: int = 0
+    # The same two together, for each of the pools `prefill` and `encode`.
+    legs: dict[str, int] = {}
     # Since its last request ended, or since it started. Zero while it has any.
     idle_seconds: float = 0.0

@@ -13,7 +13,7 @@ from tests.support.vllm_serve import launch_vllm_serve
 pytestmark = pytest.mark.vllm
 
 TEMPLATE = """\
-{% if messages[0].content == 'reject' %}{{ raise_exception('This template takes no such message.') }}{% endif %}
+{% if messages[0].content == 'reject' %}{{ raise_exception('It takes no such message.') }}{% endif %}
 {% if tools %}<|im_start|>system
 {{ tools | tojson }}<|im_end|>
 {% endif %}

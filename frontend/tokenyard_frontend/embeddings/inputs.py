@@ -106,9 +106,9 @@ def _make_input(
 ) -> EmbedInput:
     if not item:
         raise ApiError(400, "It is empty.")
-    made = EmbedInput(
-        dimensions=request.dimensions, use_activation=request.use_activation, cache_salt=request.cache_salt
-    )
+    made = EmbedInput(dimensions=request.dimensions, cache_salt=request.cache_salt)
+    if request.use_activation is not None:
+        made.use_activation = request.use_activation
     if isinstance(item, str) and (model.engine_tokenizes or not splits_alike(item)):
         made.text.CopyFrom(_for_engine(request, item, limit))
         return made

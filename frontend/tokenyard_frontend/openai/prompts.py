@@ -63,7 +63,7 @@ def sample_ids(model: Model, body: dict[str, Any]) -> list[int]:
     return completion_prompts(model, convert(body, CompletionRequest))[0].ids
 
 
-def prompt_items(given: str | list[Any] | None, field: str) -> list[str] | list[list[int]]:
+def prompt_items(given: str | list[Any] | None, field: str) -> list[str | list[int]]:
     """Each text or list of ids in a field that holds one of them, or a list of them."""
     if not given:
         raise ApiError(400, f"`{field}` must not be empty.", field)

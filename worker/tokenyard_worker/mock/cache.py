@@ -23,7 +23,8 @@ class PrefixCache:
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._numbers = itertools.count()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
-        self._socket.linger, self._socket.sndhwm = 0, HIGH_WATER_MARK
+        self._socket.setsockopt(zmq.LINGER, 0)
+        self._socket.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
         self.source = KvEventSource(
             transport="zmq",
             endpoint=f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}",

@@ -1,0 +1,29 @@
+"""Keys for the prefixes of prompts, on which sidecars and frontends agree whatever an engine's block size.
+
+A prefix has a key at every `STRIDE` tokens: the CRC-32 of its salt, its adapter and its token ids. Two prefixes
+that share a key can only send a request to a worker that has to compute more than was hoped.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from zlib import crc32
+
+STRIDE = 64
+TOKEN_BYTES = 4
+
+
+def packed(tokens: Sequence[int]) -> bytes:
+    return array("I", tokens).tobytes()
+
+
+def root(salt: str, adapter_id: str) -> int:
+    """The key of the empty prefix."""
+    return crc32(f"{salt}\0{adapter_id}".encode())
+
+
+def keys(tokens: bytes, key: int, depth: int = 0) -> Iterator[int]:
+    """Of the prefixes that end within `tokens`, which follow `depth` tokens whose key is `key`."""
+    start = 0
+    for end in range((STRIDE - depth % STRIDE) * TOKEN_BYTES, len(tokens) + 1, STRIDE * TOKEN_BYTES):
+        yield (key := crc32(tokens[start:end], key))
+        start = end
