@@ -132,6 +132,39 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, an idle deployment frees its GPUs, and the next request
+                          wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        default: 32
+                        description: Running and queued requests for each pod.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      idleAfter:
+                        default: 10m
+                        description: How long a pod must not have been needed before it goes.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                    required: &id001
+                    - max
+                    type: object
+                    x-kubernetes-validations: &id002
+                    - message: min must not be above max
+                      rule: self.min <= self.max
+                    description: Let the load decide the number of pods. `replicas` is then unused.
                   gpus:
                     default: 1
                     description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
@@ -147,7 +180,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum: &id001
+                    enum: &id003
                     - Surge
                     - Replace
                     type: string
@@ -179,10 +212,10 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required: &id002
+                      required: &id004
                       - name
                       type: object
-                      x-kubernetes-validations: &id003
+                      x-kubernetes-validations: &id005
                       - message: set value or valueFrom, not both
                         rule: '!has(self.value) || !has(self.valueFrom)'
                     maxItems: 512
@@ -221,6 +254,36 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, an idle deployment frees its GPUs, and the next request
+                          wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        default: 32
+                        description: Running and queued requests for each pod.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      idleAfter:
+                        default: 10m
+                        description: How long a pod must not have been needed before it goes.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                    required: *id001
+                    type: object
+                    x-kubernetes-validations: *id002
+                    description: Let the load decide the number of pods. `replicas` is then unused.
                   gpus:
                     default: 1
                     description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
@@ -236,7 +299,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum: *id001
+                    enum: *id003
                     type: string
                   sharedMemory:
                     default: 8Gi
@@ -266,9 +329,9 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required: *id002
+                      required: *id004
                       type: object
-                      x-kubernetes-validations: *id003
+                      x-kubernetes-validations: *id005
                     maxItems: 512
                     type: array
                   resources:
@@ -304,6 +367,36 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, an idle deployment frees its GPUs, and the next request
+                          wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        default: 32
+                        description: Running and queued requests for each pod.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      idleAfter:
+                        default: 10m
+                        description: How long a pod must not have been needed before it goes.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                    required: *id001
+                    type: object
+                    x-kubernetes-validations: *id002
+                    description: Let the load decide the number of pods. `replicas` is then unused.
                   gpus:
                     default: 1
                     description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
@@ -319,7 +412,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum: *id001
+                    enum: *id003
                     type: string
                   sharedMemory:
                     default: 8Gi
@@ -349,9 +442,9 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required: *id002
+                      required: *id004
                       type: object
-                      x-kubernetes-validations: *id003
+                      x-kubernetes-validations: *id005
                     maxItems: 512
                     type: array
                   resources:
@@ -546,7 +639,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id004
+                    required: &id006
                     - secret
                     type: object
                     description: 'For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables.'
@@ -557,7 +650,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id004
+                    required: *id006
                     type: object
                     description: Each entry is a key that clients may present, and its name is the caller's.
                 type: object
@@ -575,6 +668,10 @@ spec:
                   nativeGenerate:
                     default: false
                     description: Serve `/inference/v1/generate`, which takes token ids and vLLM's own sampling parameters.
+                    type: boolean
+                  lora:
+                    default: false
+                    description: Serve `adapters`.
                     type: boolean
                   multimodal:
                     default: false
@@ -600,6 +697,32 @@ spec:
                   maxLength: 253
                   pattern: ^((\*\.)?[A-Za-z0-9][-A-Za-z0-9_.]*|([0-9a-f]*:){2,7}[0-9a-f]*)$
                   type: string
+                maxItems: 256
+                type: array
+              adapters:
+                description: LoRA adapters. They are loaded and unloaded without restarting a pod.
+                items:
+                  properties:
+                    name:
+                      description: The `model` of requests for it.
+                      maxLength: 128
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_./:]*$
+                      type: string
+                    source:
+                      description: A name on the hub, or a path in the engine's container.
+                      maxLength: 1024
+                      pattern: ^([A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|(/[^/\x00-\x1f]+)+/?)$
+                      type: string
+                    revision:
+                      maxLength: 1024
+                      pattern: ^[^\x00-\x20]+$
+                      type: string
+                      description: A branch, tag or commit on the hub. For a path, any new value makes the workers
+                        read it again.
+                  required:
+                  - name
+                  - source
+                  type: object
                 maxItems: 256
                 type: array
               cache:
@@ -642,12 +765,19 @@ spec:
               rule: '!self.model.startsWith(''s3://'') || self.engine.server != ''vllm-rs'''
             - message: prefill needs task generate
               rule: '!has(self.prefill) || self.task == ''generate'''
+            - message: adapters need capabilities.lora
+              rule: '!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora'
+            - message: each of the adapters needs a name of its own, which is not the model's
+              rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
+                a.name != (has(self.servedName) ? self.servedName : self.model))'
             - message: task other than generate needs engine.server bridge or mock
               rule: '!(self.task != ''generate'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.tokenizer other than frontend needs engine.server bridge or mock
               rule: '!(self.capabilities.tokenizer != ''frontend'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs engine.server bridge
               rule: '!(self.capabilities.nativeGenerate) || self.engine.server in [''bridge'']'
+            - message: capabilities.lora needs engine.server bridge
+              rule: '!(self.capabilities.lora) || self.engine.server in [''bridge'']'
             - message: capabilities.multimodal or encode needs engine.server bridge or mock
               rule: '!(self.capabilities.multimodal || has(self.encode)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.toolParser needs engine.server bridge or mock
@@ -656,6 +786,8 @@ spec:
               rule: '!(has(self.capabilities.reasoningParser)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs task generate
               rule: '!(self.capabilities.nativeGenerate) || self.task == ''generate'''
+            - message: capabilities.lora needs task generate
+              rule: '!(self.capabilities.lora) || self.task == ''generate'''
             - message: capabilities.multimodal or encode needs task generate
               rule: '!(self.capabilities.multimodal || has(self.encode)) || self.task == ''generate'''
             - message: capabilities.toolParser needs task generate
@@ -672,8 +804,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady
-                        or CapabilitiesMet.
+                      description: Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady,
+                        CapabilitiesMet or AdaptersReady.
                       type: string
                     status:
                       description: Whether it holds.
@@ -728,6 +860,10 @@ spec:
                   nativeGenerate:
                     description: Whether `/inference/v1/generate` works.
                     type: boolean
+                  lora:
+                    default: false
+                    description: Whether adapters can be loaded.
+                    type: boolean
                   multimodal:
                     default: false
                     description: Whether a chat may hold images.
@@ -776,6 +912,24 @@ spec:
                   - desired
                   - ready
                   - updated
+                  type: object
+                type: array
+              adapters:
+                description: The state of each of `spec.adapters`.
+                items:
+                  properties:
+                    name:
+                      description: The adapter.
+                      type: string
+                    loaded:
+                      description: The ready pods that have it, with the weights that the spec names.
+                      type: integer
+                    error:
+                      type: string
+                      description: Why a pod could not load it.
+                  required:
+                  - name
+                  - loaded
                   type: object
                 type: array
               replicas:

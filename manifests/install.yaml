@@ -39,6 +39,13 @@ data:
         "light": "tokenyard/operator:0.1.0",
         "worker": "tokenyard/worker:0.1.0"
       },
+      "monitoring": {
+        "alerts": false,
+        "dashboard": false,
+        "labels": {},
+        "namespaces": [],
+        "podMonitor": false
+      },
       "namespaces": [],
       "operatorNamespace": "tokenyard",
       "podTemplates": {
@@ -53,7 +60,10 @@ data:
         "name": "",
         "namespaces": []
       },
-      "runAsUser": 65532
+      "runAsUser": 65532,
+      "tracing": {
+        "endpoint": ""
+      }
     }
 ---
 # Source: tokenyard/templates/crd.yaml
@@ -191,6 +201,39 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, an idle deployment frees its GPUs, and the next request
+                          wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        default: 32
+                        description: Running and queued requests for each pod.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      idleAfter:
+                        default: 10m
+                        description: How long a pod must not have been needed before it goes.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                    required: &id001
+                    - max
+                    type: object
+                    x-kubernetes-validations: &id002
+                    - message: min must not be above max
+                      rule: self.min <= self.max
+                    description: Let the load decide the number of pods. `replicas` is then unused.
                   gpus:
                     default: 1
                     description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
@@ -206,7 +249,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum: &id001
+                    enum: &id003
                     - Surge
                     - Replace
                     type: string
@@ -238,10 +281,10 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required: &id002
+                      required: &id004
                       - name
                       type: object
-                      x-kubernetes-validations: &id003
+                      x-kubernetes-validations: &id005
                       - message: set value or valueFrom, not both
                         rule: '!has(self.value) || !has(self.valueFrom)'
                     maxItems: 512
@@ -280,6 +323,36 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, an idle deployment frees its GPUs, and the next request
+                          wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        default: 32
+                        description: Running and queued requests for each pod.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      idleAfter:
+                        default: 10m
+                        description: How long a pod must not have been needed before it goes.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                    required: *id001
+                    type: object
+                    x-kubernetes-validations: *id002
+                    description: Let the load decide the number of pods. `replicas` is then unused.
                   gpus:
                     default: 1
                     description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
@@ -295,7 +368,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum: *id001
+                    enum: *id003
                     type: string
                   sharedMemory:
                     default: 8Gi
@@ -325,9 +398,9 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required: *id002
+                      required: *id004
                       type: object
-                      x-kubernetes-validations: *id003
+                      x-kubernetes-validations: *id005
                     maxItems: 512
                     type: array
                   resources:
@@ -363,6 +436,36 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  autoscaling:
+                    properties:
+                      min:
+                        default: 1
+                        description: The fewest pods. With 0, an idle deployment frees its GPUs, and the next request
+                          wakes it.
+                        maximum: 10000
+                        minimum: 0
+                        type: integer
+                      max:
+                        description: The most pods.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                      targetRequests:
+                        default: 32
+                        description: Running and queued requests for each pod.
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      idleAfter:
+                        default: 10m
+                        description: How long a pod must not have been needed before it goes.
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                    required: *id001
+                    type: object
+                    x-kubernetes-validations: *id002
+                    description: Let the load decide the number of pods. `replicas` is then unused.
                   gpus:
                     default: 1
                     description: GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on
@@ -378,7 +481,7 @@ spec:
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
-                    enum: *id001
+                    enum: *id003
                     type: string
                   sharedMemory:
                     default: 8Gi
@@ -408,9 +511,9 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                           description: Where its value comes from, as in a container.
-                      required: *id002
+                      required: *id004
                       type: object
-                      x-kubernetes-validations: *id003
+                      x-kubernetes-validations: *id005
                     maxItems: 512
                     type: array
                   resources:
@@ -605,7 +708,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id004
+                    required: &id006
                     - secret
                     type: object
                     description: 'For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables.'
@@ -616,7 +719,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id004
+                    required: *id006
                     type: object
                     description: Each entry is a key that clients may present, and its name is the caller's.
                 type: object
@@ -634,6 +737,10 @@ spec:
                   nativeGenerate:
                     default: false
                     description: Serve `/inference/v1/generate`, which takes token ids and vLLM's own sampling parameters.
+                    type: boolean
+                  lora:
+                    default: false
+                    description: Serve `adapters`.
                     type: boolean
                   multimodal:
                     default: false
@@ -659,6 +766,32 @@ spec:
                   maxLength: 253
                   pattern: ^((\*\.)?[A-Za-z0-9][-A-Za-z0-9_.]*|([0-9a-f]*:){2,7}[0-9a-f]*)$
                   type: string
+                maxItems: 256
+                type: array
+              adapters:
+                description: LoRA adapters. They are loaded and unloaded without restarting a pod.
+                items:
+                  properties:
+                    name:
+                      description: The `model` of requests for it.
+                      maxLength: 128
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9_./:]*$
+                      type: string
+                    source:
+                      description: A name on the hub, or a path in the engine's container.
+                      maxLength: 1024
+                      pattern: ^([A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?|(/[^/\x00-\x1f]+)+/?)$
+                      type: string
+                    revision:
+                      maxLength: 1024
+                      pattern: ^[^\x00-\x20]+$
+                      type: string
+                      description: A branch, tag or commit on the hub. For a path, any new value makes the workers
+                        read it again.
+                  required:
+                  - name
+                  - source
+                  type: object
                 maxItems: 256
                 type: array
               cache:
@@ -701,12 +834,19 @@ spec:
               rule: '!self.model.startsWith(''s3://'') || self.engine.server != ''vllm-rs'''
             - message: prefill needs task generate
               rule: '!has(self.prefill) || self.task == ''generate'''
+            - message: adapters need capabilities.lora
+              rule: '!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora'
+            - message: each of the adapters needs a name of its own, which is not the model's
+              rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
+                a.name != (has(self.servedName) ? self.servedName : self.model))'
             - message: task other than generate needs engine.server bridge or mock
               rule: '!(self.task != ''generate'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.tokenizer other than frontend needs engine.server bridge or mock
               rule: '!(self.capabilities.tokenizer != ''frontend'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs engine.server bridge
               rule: '!(self.capabilities.nativeGenerate) || self.engine.server in [''bridge'']'
+            - message: capabilities.lora needs engine.server bridge
+              rule: '!(self.capabilities.lora) || self.engine.server in [''bridge'']'
             - message: capabilities.multimodal or encode needs engine.server bridge or mock
               rule: '!(self.capabilities.multimodal || has(self.encode)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.toolParser needs engine.server bridge or mock
@@ -715,6 +855,8 @@ spec:
               rule: '!(has(self.capabilities.reasoningParser)) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs task generate
               rule: '!(self.capabilities.nativeGenerate) || self.task == ''generate'''
+            - message: capabilities.lora needs task generate
+              rule: '!(self.capabilities.lora) || self.task == ''generate'''
             - message: capabilities.multimodal or encode needs task generate
               rule: '!(self.capabilities.multimodal || has(self.encode)) || self.task == ''generate'''
             - message: capabilities.toolParser needs task generate
@@ -731,8 +873,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady
-                        or CapabilitiesMet.
+                      description: Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady,
+                        CapabilitiesMet or AdaptersReady.
                       type: string
                     status:
                       description: Whether it holds.
@@ -787,6 +929,10 @@ spec:
                   nativeGenerate:
                     description: Whether `/inference/v1/generate` works.
                     type: boolean
+                  lora:
+                    default: false
+                    description: Whether adapters can be loaded.
+                    type: boolean
                   multimodal:
                     default: false
                     description: Whether a chat may hold images.
@@ -835,6 +981,24 @@ spec:
                   - desired
                   - ready
                   - updated
+                  type: object
+                type: array
+              adapters:
+                description: The state of each of `spec.adapters`.
+                items:
+                  properties:
+                    name:
+                      description: The adapter.
+                      type: string
+                    loaded:
+                      description: The ready pods that have it, with the weights that the spec names.
+                      type: integer
+                    error:
+                      type: string
+                      description: Why a pod could not load it.
+                  required:
+                  - name
+                  - loaded
                   type: object
                 type: array
               replicas:
@@ -891,7 +1055,7 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create, patch, delete]
@@ -972,7 +1136,7 @@ spec:
         app.kubernetes.io/instance: tokenyard
         app.kubernetes.io/version: "0.1.0"
       annotations:
-        tokenyard.dev/settings: "c65a9705483b814f3f0c082938d7b122d585d8871f904f6adb02c2535c71584a"
+        tokenyard.dev/settings: "2d6edce927e8ed31ef1d780406f7fe4d18c27674f61b1e52467854759288765d"
     spec:
       serviceAccountName: tokenyard-operator
       enableServiceLinks: false
@@ -990,14 +1154,14 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             # kopf asks for the user's name, and this UID has none.
             - {name: USER, value: tokenyard}
-          ports: [{name: status, containerPort: 8080}]
+          ports: [{name: live, containerPort: 8080}, {name: status, containerPort: 8081}]
           startupProbe:
-            httpGet: {path: /live, port: status}
+            httpGet: {path: /live, port: live}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {path: /live, port: status}
+            httpGet: {path: /live, port: live}
             timeoutSeconds: 10
             failureThreshold: 6
           resources: {"requests":{"cpu":"50m","memory":"128Mi"}}

@@ -121,6 +121,13 @@ def crd() -> Schema:
     }
 
 
+def editor_schema() -> Schema:
+    """The API server refuses unknown fields by itself. An editor needs to be told."""
+    schema = schema_of(InferenceDeployment)
+    schema["properties"] |= {"metadata": {"type": "object"}, "status": {"type": "object"}}
+    return {"$schema": "http://json-schema.org/draft-07/schema#"} | schema
+
+
 def values_schema() -> Schema:
     schema: Schema = without(schema_of(Values), {"x-kubernetes-preserve-unknown-fields": (True,)})
     del schema["properties"]["operatorNamespace"]
@@ -182,6 +189,7 @@ def from_models() -> dict[str, str]:
     definition = f"# {NOTICE}\n{yaml.safe_dump(crd(), sort_keys=False, width=110)}"
     return {
         "manifests/crd.yaml": definition,
+        "manifests/inferencedeployment.schema.json": json.dumps(editor_schema(), indent=1) + "\n",
         "charts/tokenyard/files/crd.yaml": definition,
         "charts/tokenyard/values.yaml": "\n".join([f"# {NOTICE}", "", *values_lines(values_schema()), ""]),
         "charts/tokenyard/values.schema.json": json.dumps(values_schema(), indent=2) + "\n",

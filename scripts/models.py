@@ -6,6 +6,11 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-Mini
 # Their repositories also hold the weights in several other formats.
 NEEDED = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
 
+
+def download(model: str) -> str:
+    return snapshot_download(model, allow_patterns=NEEDED, ignore_patterns=["onnx/*", "openvino/*"])
+
+
 if __name__ == "__main__":
-    for model in MODELS:
-        snapshot_download(model, allow_patterns=NEEDED, ignore_patterns=["onnx/*", "openvino/*"])
+    for name in MODELS:
+        download(name)

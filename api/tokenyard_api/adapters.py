@@ -1,8 +1,9 @@
-"""The LoRA adapters that a deployment asks for: one JSON file, which frontends and sidecars read as it changes."""
+"""A deployment's LoRA adapters: one JSON file, which frontends and sidecars read as it changes."""
 
 import hashlib
 import logging
-from collections.abc import Iterable
+import re
+import secrets
 from pathlib import Path
 
 import msgspec
@@ -13,16 +14,27 @@ log = logging.getLogger(__name__)
 class Adapter(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     source: str
-    version: str = ""
+    revision: str = ""
 
     @property
     def id(self) -> str:
-        weights = hashlib.sha256(msgspec.json.encode([self.source, self.version])).hexdigest()
+        weights = hashlib.sha256(msgspec.json.encode([self.source, self.revision])).hexdigest()
         return f"{self.name}@{weights[:12]}"
 
+    @property
+    def location(self) -> str:
+        """A path, or NAME[@REVISION] on the hub."""
+        on_hub = self.revision and not self.source.startswith("/")
+        return f"{self.source}@{self.revision}" if on_hub else self.source
 
-def to_json(adapters: Iterable[Adapter]) -> str:
-    return msgspec.json.encode(list(adapters)).decode()
+    def new_engine_name(self) -> str:
+        """Engines cache by an adapter's name, so each load has its own."""
+        return f"{self.id}.{secrets.token_hex(4)}"
+
+
+def id_of(engine_name: str) -> str:
+    """Empty for an adapter that no sidecar has loaded."""
+    return found[1] if (found := re.fullmatch(r"(.+@[0-9a-f]{12})\.[0-9a-f]{8}", engine_name)) else ""
 
 
 class AdapterFile:
@@ -31,9 +43,8 @@ class AdapterFile:
         self.by_name: dict[str, Adapter] = {}
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Whether the list changed. A file that is missing or broken changes nothing."""
-        before = self.by_name
+    def refresh(self) -> None:
+        """A file that is missing or broken changes nothing."""
         try:
             if self._path and (content := Path(self._path).read_bytes()) != self._content:
                 self._content = content
@@ -42,4 +53,3 @@ class AdapterFile:
             pass
         except (OSError, msgspec.DecodeError) as error:
             log.warning("Cannot read the adapters", extra={"file": self._path, "cause": str(error)})
-        return self.by_name != before

@@ -83,6 +83,15 @@ CAPABILITIES = (
         generates=True,
     ),
     Capability(
+        path="capabilities.lora",
+        off=False,
+        option="lora",
+        switch=True,
+        advertised_as="lora",
+        servers=("bridge",),
+        generates=True,
+    ),
+    Capability(
         path="capabilities.multimodal",
         off=False,
         option="multimodal",

@@ -1,7 +1,9 @@
 """The one policy for every gRPC connection: sizes, keep-alive, reconnecting, pooling and TLS."""
 
+from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple, Self
 
 import grpc
@@ -65,12 +67,25 @@ class ChannelPool:
     """Connections to one server, each made on first use. Large payloads never hold up tokens."""
 
     def __init__(self, address: str, link_tls: str | None = None) -> None:
-        self._channels = [open_channel(address, link_tls) for _ in range(1 + _BULK_CHANNELS)]
+        self._address, self._link_tls = address, link_tls
+        self._identity, self._checked = link_tls and LinkIdentity.read(link_tls), monotonic()
         # For small messages that someone waits for.
-        self.urgent = self._channels[0]
-        self._bulk = cycle(self._channels[1:])
+        self.urgent = open_channel(address, link_tls)
+        self._channels = [self.urgent]
+        self._open_bulk()
+
+    def _open_bulk(self) -> None:
+        self._channels += [open_channel(self._address, self._link_tls) for _ in range(_BULK_CHANNELS)]
+        self._bulk = cycle(self._channels[-_BULK_CHANNELS:])
 
     def bulk(self) -> grpc.aio.Channel:
+        """These connect late and again, so they must take up a new certificate. Open calls keep theirs."""
+        if self._link_tls and monotonic() > self._checked + 1:
+            self._checked = monotonic()
+            with suppress(OSError):
+                if (identity := LinkIdentity.read(self._link_tls)) != self._identity:
+                    self._open_bulk()
+                    self._identity = identity
         return next(self._bulk)
 
     async def close(self) -> None:

@@ -22,7 +22,7 @@ class EngineFailure(Exception):
 
     def __init__(self, reason: Reason, line: str) -> None:
         super().__init__(f"{reason}: {_one_line(line)}")
-        self.reason = reason
+        self.reason, self.line = reason, line
 
 
 # The first cause that any line shows wins, so the particular come before the general.

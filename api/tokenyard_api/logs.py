@@ -3,10 +3,15 @@
 import json
 import logging
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 
+import msgspec
+
+_FIRST = ("time", "level", "component", "logger", "message")
 # Whatever else a record holds came from `extra`.
-_BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_BUILT_IN = {*vars(logging.makeLogRecord({})), "asctime", *_FIRST}
+_encode = msgspec.json.Encoder().encode
 
 
 class JsonFormatter(logging.Formatter):
@@ -15,17 +20,29 @@ class JsonFormatter(logging.Formatter):
         self._component = component
 
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "component": self._component,
-            "logger": record.name,
-            "message": record.getMessage(),
-        }
+        time = datetime.fromtimestamp(record.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        first = (time, record.levelname.lower(), self._component, record.name, record.getMessage())
+        entry = dict(zip(_FIRST, first, strict=True))
+        entry |= {key: value for key, value in vars(record).items() if key not in _BUILT_IN}
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
-        extra = {key: value for key, value in vars(record).items() if key not in _BUILT_IN | entry.keys()}
-        return json.dumps(entry | extra, default=str)
+        return json.dumps(entry, default=str, separators=(",", ":"))
+
+
+class RequestLog:
+    """The same lines at the level `info`, for each request. `logging` would cost ten times as much."""
+
+    # Set by `configure`, unless the level is higher.
+    component = ""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def info(self, message: str, **fields: object) -> None:
+        if component := self.component:
+            first = {"time": datetime.now(UTC), "level": "info", "component": component, "logger": self._name}
+            with suppress(OSError):
+                os.write(2, _encode({**first, "message": message, **fields}) + b"\n")
 
 
 def configure(component: str) -> None:
@@ -35,3 +52,4 @@ def configure(component: str) -> None:
     level = os.environ.get("TOKENYARD_LOG_LEVEL", "info").upper()
     logging.basicConfig(level=level, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    RequestLog.component = component if logging.getLogger().isEnabledFor(logging.INFO) else ""

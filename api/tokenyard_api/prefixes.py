@@ -1,10 +1,10 @@
 """Keys for the prefixes of prompts, on which sidecars and frontends agree whatever an engine's block size.
 
-A prefix has a key at every `STRIDE` tokens: the CRC-32 of its salt, its adapter and its token ids. Two prefixes
-that share a key can only send a request to a worker that has to compute more than was hoped.
+A prefix has a key at every `STRIDE` tokens: the CRC-32 of its salt, its adapter and its token ids. Two
+prefixes that share a key can only send a request to a worker that has to compute more than was hoped.
 """
 
-from array import array
+import struct
 from collections.abc import Iterator, Sequence
 from zlib import crc32
 
@@ -13,7 +13,7 @@ TOKEN_BYTES = 4
 
 
 def packed(tokens: Sequence[int]) -> bytes:
-    return array("I", tokens).tobytes()
+    return struct.Struct(f"<{len(tokens)}I").pack(*tokens)
 
 
 def root(salt: str, adapter_id: str) -> int:

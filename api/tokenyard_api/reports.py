@@ -65,3 +65,5 @@ class FrontendReport(Struct, rename="camel"):
     legs: dict[str, int] = {}
     # Since its last request ended, or since it started. Zero while it has any.
     idle_seconds: float = 0.0
+    # Whether it has had any request for a worker.
+    asked: bool = False

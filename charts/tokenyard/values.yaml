@@ -40,6 +40,22 @@ allow:
   privileged: false
   # ServiceAccounts that pods may run as, with their tokens.
   serviceAccounts: []
+# Prometheus and Grafana.
+monitoring:
+  # Namespaces whose pods may read metrics, such as that of Prometheus.
+  namespaces: []
+  # Make a PodMonitor for the operator, frontends and workers. It needs the Prometheus operator.
+  podMonitor: false
+  # Make a PrometheusRule with alerts. It needs the Prometheus operator.
+  alerts: false
+  # Make a ConfigMap with a dashboard, labelled for Grafana's sidecar.
+  dashboard: false
+  # For those three, if your Prometheus selects them by label.
+  labels: {}
+# OpenTelemetry.
+tracing:
+  # An OTLP/gRPC collector for the spans of frontends and engines, such as `http://collector.otel:4317`.
+  endpoint: ""
 # The namespaces to serve, each with a Role. Empty means all, with a ClusterRole.
 namespaces: []
 # Install and upgrade the CRD. Turn it off if another release, or an administrator, does that.

@@ -22,6 +22,7 @@ _TROUBLE = {
     "CredentialsReady": "False",
     "WorkersReady": "False",
     "FrontendReady": "False",
+    "AdaptersReady": "False",
     "CapabilitiesMet": "False",
     "Ready": "False",
 }
@@ -129,6 +130,8 @@ def view(snapshot: Snapshot) -> RenderableType:
     parts += ["", _table(_facts(snapshot))]
     if pools := [(pool.name, f"{pool.ready}/{pool.desired}", pool.updated) for pool in snapshot.status.pools]:
         parts += ["", _table(pools, "POOL", "READY", "UP-TO-DATE")]
+    if adapters := [(each.name, each.loaded, each.error or "") for each in snapshot.status.adapters]:
+        parts += ["", _table(adapters, "ADAPTER", "PODS", "ERROR")]
     if snapshot.pods:
         parts += ["", _table(snapshot.pods, "POD", "ROLE", "STATE", "RESTARTS", "NODE")]
     return Group(*parts)

@@ -130,6 +130,8 @@ def _likely_field(model: type[BaseModel], path: FieldPath) -> str | None:
     known = list(_fields(model))
     neighbours = [field[-1] for field in known if list(field[:-1]) == parent]
     elsewhere = [_dotted(field) for field in known if field[-1] == name]
+    # `prefill` and `encode` repeat the fields of `workers`.
+    elsewhere = [field for field in elsewhere if not field.startswith(("spec.prefill.", "spec.encode."))]
     return _nearest(name, neighbours, 0.8) or " or ".join(elsewhere) or _nearest(name, neighbours)
 
 

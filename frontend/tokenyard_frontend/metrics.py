@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram, disable_created_metrics
 from prometheus_client.core import HistogramMetricFamily
@@ -30,6 +32,12 @@ class BulkHistogram(Collector):
         yield HistogramMetricFamily(self._name, self._documentation, buckets=buckets, sum_value=self._sum)
 
 
+@cache
+def series(metric: Counter | Histogram, *labels: object) -> Any:
+    """For each request, `labels` is too slow."""
+    return metric.labels(*labels)
+
+
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 REQUESTS = Counter(
@@ -51,6 +59,9 @@ DURATION = Histogram(
     buckets=_SECONDS,
 )
 FAILOVERS = Counter("tokenyard_failovers", "Work that moved to another worker, by gRPC status.", ["cause"])
+# A rate misses the first failover of a series that begins with it.
+for usual in ("ABORTED", "UNAVAILABLE"):
+    FAILOVERS.labels(usual)
 PREFILLS = Counter("tokenyard_prefills", "Prompts, by what the prefill pool did for them.", ["outcome"])
 ENCODES = Counter("tokenyard_encodes", "Images, by what the encode pool did for them.", ["outcome"])
 RUNNING = Gauge("tokenyard_running_requests", "Requests at a worker. Each choice counts.")

@@ -17,6 +17,7 @@ from kubernetes.aio import client, config
 
 from tokenyard_api import logs
 from tokenyard_api.resource import KIND
+from tokenyard_operator import metrics
 from tokenyard_operator.cluster.api import KINDS, Api, ApiFailure
 from tokenyard_operator.cluster.polling import Poller
 from tokenyard_operator.cluster.store import OWNED_KINDS, Store
@@ -75,7 +76,7 @@ async def sweep(operator: Operator, relisted: asyncio.Event) -> None:
             relisted.set()
 
 
-async def main(settings: Settings, liveness: str) -> None:
+async def main(settings: Settings, host: str, status_port: int, metrics_port: int) -> None:
     configuration = client.Configuration()
     try:
         config.load_incluster_config(configuration)
@@ -91,6 +92,7 @@ async def main(settings: Settings, liveness: str) -> None:
         api, relisted = Api(connection), asyncio.Event()
         operator = Operator(api, Poller(api, http, settings), settings)
         await operator.start()
+        metrics.serve(host, metrics_port, operator.store.resources)
         async with asyncio.TaskGroup() as tasks:
             sweeper = tasks.create_task(sweep(operator, relisted))
             await kopf.operator(
@@ -99,7 +101,7 @@ async def main(settings: Settings, liveness: str) -> None:
                 standalone=True,
                 clusterwide=not settings.namespaces,
                 namespaces=settings.namespaces,
-                liveness_endpoint=liveness,
+                liveness_endpoint=f"http://{f'[{host}]' if ':' in host else host}:{status_port}/live",
             )
             sweeper.cancel()
 
@@ -111,11 +113,12 @@ if __name__ == "__main__":
     parser.add_argument("--settings", type=Path, help="a JSON file, as the chart writes it")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     parser.add_argument("--status-port", type=int, default=8080, help="/live")
+    parser.add_argument("--metrics-port", type=int, default=8081, help="/metrics")
     arguments = parser.parse_args()
     logs.configure("operator")
     # It would log every event, and every probe.
     for name in ("kopf", "aiohttp.access"):
         logging.getLogger(name).setLevel(logging.WARNING)
     text = arguments.settings.read_bytes() if arguments.settings else b"{}"
-    host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-    asyncio.run(main(Settings.model_validate_json(text), f"http://{host}:{arguments.status_port}/live"))
+    ports = arguments.status_port, arguments.metrics_port
+    asyncio.run(main(Settings.model_validate_json(text), arguments.host, *ports))

@@ -1,6 +1,10 @@
-"""The Secret with which a deployment's frontends and sidecars know each other. It is made once."""
+"""The Secret with which a deployment's frontends and sidecars know each other.
 
-from base64 import b64encode
+It is made once, and renewed on request in three steps: trust the new authority too, present the new
+certificate, and drop the old authority. So a pod that is one step behind another can still connect to it.
+"""
+
+from base64 import b64decode, b64encode
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -10,8 +14,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from tokenyard_api.options import LINK_TLS_FILES, LINK_TLS_NAME
-from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.render.names import Json, link_secret_name, metadata
+
+# A user changes this annotation of the resource, and the Secret records the value that it was made for.
+RENEW = f"{GROUP}/renew-link"
+# On the Secret and its pods. A change to a pod makes the kubelet refresh its volumes at once.
+STEP = f"{GROUP}/link-step"
+STEP_SECONDS = 20
 
 _LIFETIME = timedelta(days=100 * 365)
 
@@ -38,10 +48,41 @@ def link_secret(resource: InferenceDeployment) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": metadata(resource, link_secret_name(resource)),
+        "metadata": metadata(resource, link_secret_name(resource)) | {"annotations": _asked(resource)},
         "type": "kubernetes.io/tls",
         "data": {name: b64encode(pem).decode() for name, pem in zip(LINK_TLS_FILES, files, strict=True)},
     }
+
+
+def _asked(resource: InferenceDeployment) -> dict[str, str]:
+    return {RENEW: resource.metadata.annotations.get(RENEW, "")}
+
+
+def renewal_step(resource: InferenceDeployment, secret: Json, now: float) -> Json | None:
+    """The merge patch that is due, if any."""
+    notes, data = secret["metadata"].get("annotations", {}), secret["data"]
+    done, _, since = notes.get(STEP, "3 0").partition(" ")
+    if now < float(since) + STEP_SECONDS:
+        return None
+    changes: dict[str, str | None]
+    if done == "1":
+        changes = {name: data[f"next-{name}"] for name in ("tls.crt", "tls.key")}
+    elif done == "2":
+        changes = {"ca.crt": data["next-ca.crt"]} | {f"next-{name}": None for name in LINK_TLS_FILES}
+    elif notes.get(RENEW, "") != _asked(resource)[RENEW]:
+        new, notes = link_secret(resource)["data"], _asked(resource)
+        both = b64encode(b64decode(data["ca.crt"]) + b64decode(new["ca.crt"])).decode()
+        changes = {"ca.crt": both, **{f"next-{name}": pem for name, pem in new.items()}}
+    else:
+        return None
+    step = {STEP: f"{int(done) % 3 + 1} {now:.0f}"}
+    version = secret["metadata"]["resourceVersion"]
+    return {"metadata": {"resourceVersion": version, "annotations": notes | step}, "data": changes}
+
+
+def is_renewed(resource: InferenceDeployment, secret: Json) -> bool:
+    notes = secret["metadata"].get("annotations", {})
+    return bool(notes.get(RENEW, "") == _asked(resource)[RENEW] and notes.get(STEP, "3").startswith("3"))
 
 
 def _name(common_name: str) -> x509.Name:

@@ -13,16 +13,19 @@ from typing import NamedTuple
 
 from tokenyard_api.resource import KIND, InferenceDeployment, InvalidResource
 from tokenyard_api.resource.status import Status
+from tokenyard_operator import metrics
 from tokenyard_operator.cluster.api import Api, ApiFailure
-from tokenyard_operator.cluster.polling import Poller
+from tokenyard_operator.cluster.polling import Poller, workers_known
 from tokenyard_operator.cluster.store import Key, Store
 from tokenyard_operator.cluster.writer import NameTaken, Writer
 from tokenyard_operator.decide.events import event_for
-from tokenyard_operator.decide.observed import Observed, Pod, Polled, condition
+from tokenyard_operator.decide.observed import Observed, Pod, Polled, Sizing, condition
 from tokenyard_operator.decide.plan import Plan, plan
+from tokenyard_operator.decide.scaling import Scaler
 from tokenyard_operator.decide.status import assess, assess_invalid
 from tokenyard_operator.decide.troubles import Cause, Trouble, refusal
-from tokenyard_operator.render.names import FRONTEND, Json
+from tokenyard_operator.link import RENEW
+from tokenyard_operator.render.names import FRONTEND, Json, Role
 from tokenyard_operator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,9 +40,10 @@ class Pace(NamedTuple):
 
 
 SETTLED = Pace(poll=8, reports=60, replan=300)
+AUTOSCALED = Pace(poll=2, reports=0, replan=300)
 UNSETTLED = Pace(poll=2, reports=0, replan=30)
-# Something outside our watches may lift a refusal at any time.
-REFUSED = Pace(poll=5, reports=0, replan=0)
+# For something outside our watches: a refusal to be lifted, or the time for a renewal's next step.
+WAITING = Pace(poll=5, reports=0, replan=0)
 # Changes come in bursts.
 _DEBOUNCE = 0.2
 _RETRY = 3
@@ -81,7 +85,10 @@ class Loop:
         self._resource: InferenceDeployment | None = None
         self._pace = UNSETTLED
         self._polled = Polled({}, {}, {}, {})
+        self._scaler, self._sizes = Scaler(), dict[Role, Sizing]()
         self._shared_pull: Json | None = None
+        # None while a renewal is under way.
+        self._link_renewed_for: str | None = ""
         self._reports_due = self._replan_due = self._secrets_due = 0.0
         self.changed = asyncio.Event()
         self.task = asyncio.create_task(self._run())
@@ -97,8 +104,10 @@ class Loop:
                 await self._step()
                 continue
             except ApiFailure as failure:
+                metrics.FAILURES.labels("api").inc()
                 self._log.warning("will try again: %s", failure)
             except Exception:
+                metrics.FAILURES.labels("operator").inc()
                 self._log.exception("will try again")
             await asyncio.sleep(_RETRY)
             self.changed.set()
@@ -116,7 +125,8 @@ class Loop:
                 return
         if await self._poll(self._resource, changed) or changed or time.monotonic() >= self._replan_due:
             async with self._operator.turn:
-                await self._reconcile()
+                with metrics.RECONCILES.time():
+                    await self._reconcile()
 
     def _body(self) -> Json:
         return self._operator.store.group(self._key)[KIND, self._key.name].body
@@ -129,15 +139,18 @@ class Loop:
         owned = [
             entry.body for entry in self._operator.store.group(self._key).values() if entry.owner == self.uid
         ]
-        return Observed(time.time(), self._polled, self._pods(), owned)
+        return Observed(time.time(), self._polled, self._pods(), owned, self._sizes)
 
     async def _poll(self, resource: InferenceDeployment, changed: bool) -> bool:
         """Whether there is any news."""
         poller, before = self._operator.poller, self._polled
-        reports, warnings = before.reports, before.warnings
+        reports, warnings, sizes = before.reports, before.warnings, self._sizes
         if changed or time.monotonic() >= self._reports_due:
             pods = self._pods()
-            reports = await poller.reports([p for p in pods if p.role == FRONTEND and p.ready], reports)
+            frontends = [pod for pod in pods if pod.role == FRONTEND and pod.ready]
+            answers = await poller.answers(frontends)
+            reports = workers_known(frontends, answers, reports)
+            self._sizes = self._scaler.size(resource, answers, self._observe())
             warnings = await poller.warnings(self._key.namespace, [p for p in pods if p.is_being_set_up])
             self._reports_due = time.monotonic() + self._pace.reports
         troubles, accounts = await poller.secret_troubles(resource), await poller.account_secrets(resource)
@@ -146,7 +159,7 @@ class Loop:
         rotated, self._shared_pull = shared_pull != self._shared_pull, shared_pull
         if rotated:
             self._secrets_due = 0
-        return rotated or self._polled != before
+        return rotated or self._polled != before or self._sizes != sizes
 
     async def _reconcile(self) -> None:
         body = self._body()
@@ -160,24 +173,35 @@ class Loop:
         busy = any(
             condition(self._body(), kind).get("status") == "True" for kind in ("Reconciling", "Stalled")
         )
-        self._pace = REFUSED if refused else UNSETTLED if busy else SETTLED
+        at_rest = AUTOSCALED if self._sizes else SETTLED
+        self._pace = WAITING if refused or self._link_renewed_for is None else UNSETTLED if busy else at_rest
         self._replan_due = time.monotonic() + self._pace.replan
         self._reports_due = min(self._reports_due, time.monotonic() + self._pace.reports)
 
     async def _write(self, resource: InferenceDeployment, wanted: Plan) -> Trouble | None:
         try:
-            if time.monotonic() >= self._secrets_due:
-                await self._writer.keep_secrets(resource, self._shared_pull)
-                if not self._operator.settings.pull_secret.shared_with(self._key.namespace):
-                    await self._writer.withdraw_pull_secret(resource)
-                self._secrets_due = time.monotonic() + _SECRETS_RECHECK
-            return await self._writer.converge(wanted.objects, wanted.untouched)
+            await self._keep_secrets(resource)
+            await self._writer.annotate_pods(wanted.costs)
+            refused = await self._writer.converge(wanted.objects, wanted.untouched)
+            await self._writer.annotate_pods(wanted.nudges)
+            return refused
         except NameTaken as taken:
             return Trouble(Cause.NAME_TAKEN, str(taken))
         except ApiFailure as failure:
             if failure.is_refusal:
                 return refusal("A Secret", failure.message)
             raise
+
+    async def _keep_secrets(self, resource: InferenceDeployment) -> None:
+        asked = resource.metadata.annotations.get(RENEW, "")
+        if time.monotonic() < self._secrets_due and asked == self._link_renewed_for:
+            return
+        self._link_renewed_for = asked if await self._writer.keep_link_secret(resource, time.time()) else None
+        if self._shared_pull:
+            await self._writer.copy_pull_secret(resource, self._shared_pull)
+        if not self._operator.settings.pull_secret.shared_with(self._key.namespace):
+            await self._writer.withdraw_pull_secret(resource)
+        self._secrets_due = time.monotonic() + _SECRETS_RECHECK
 
     async def _report(self, body: Json, status: Status) -> None:
         document = status.model_dump(exclude_defaults=True)

@@ -56,6 +56,24 @@ class Allow(Model):
     """ServiceAccounts that pods may run as, with their tokens."""
 
 
+class Monitoring(Model):
+    namespaces: list[ObjectName] = []
+    """Namespaces whose pods may read metrics, such as that of Prometheus."""
+    pod_monitor: bool = False
+    """Make a PodMonitor for the operator, frontends and workers. It needs the Prometheus operator."""
+    alerts: bool = False
+    """Make a PrometheusRule with alerts. It needs the Prometheus operator."""
+    dashboard: bool = False
+    """Make a ConfigMap with a dashboard, labelled for Grafana's sidecar."""
+    labels: dict[str, str] = {}
+    """For those three, if your Prometheus selects them by label."""
+
+
+class Tracing(Model):
+    endpoint: Url = ""
+    """An OTLP/gRPC collector for the spans of frontends and engines, such as `http://collector.otel:4317`."""
+
+
 class Settings(Model):
     images: Images = Images()
     """No images are published: build them with `make images`."""
@@ -73,6 +91,10 @@ class Settings(Model):
     """PEM certificates that engines trust for downloads, in place of the image's own."""
     allow: Allow = Allow()
     """Rights that users may give to pods."""
+    monitoring: Monitoring = Monitoring()
+    """Prometheus and Grafana."""
+    tracing: Tracing = Tracing()
+    """OpenTelemetry."""
     namespaces: list[ObjectName] = []
     """The namespaces to serve, each with a Role. Empty means all, with a ClusterRole."""
     operator_namespace: ObjectName = "tokenyard"

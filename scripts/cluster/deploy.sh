@@ -11,8 +11,10 @@ exec 9>"$STATE/deploy.lock" && flock 9
 # Pods cannot write bytecode into the mount, and without it an engine takes three times as long to start.
 compile_packages() {
   [[ ! $ROOT/.venv/.compiled -nt $ROOT/.venv/.installed ]] || return 0
-  # Some packages ship templates that are not valid Python.
-  "$PYTHON" -W ignore -m compileall -qq -j 0 "$packages" || true
+  # Importing what an engine does takes a tenth of the time of compiling everything.
+  PYTHONDONTWRITEBYTECODE='' TOKENYARD_CPU=1 "$PYTHON" &>"$STATE/logs/compile.log" -c 'import \
+    tokenyard_worker.bridge.engine, tokenyard_worker.bridge.scheduler, tokenyard_worker.cpu.kernels, \
+    vllm.model_executor.models.llama, vllm.v1.engine.core, vllm.v1.worker.cpu_worker' || true
   touch "$ROOT/.venv/.compiled"
 }
 compile_packages &

@@ -33,10 +33,10 @@ class Call:
 
 
 class Worker:
-    has_room, load, state = True, 0, pb.WorkerState()
+    has_room = True
 
     def __init__(self):
-        self.jobs, self.calls = set(), asyncio.Queue()
+        self.jobs, self.calls, self.serves = set(), asyncio.Queue(), {"": ""}
         self.dispatcher = Dispatcher(0, None)
         self.dispatcher.workers_changed([self])
 

@@ -162,6 +162,7 @@ class Operator:
     def start(self):
         port = free_port()
         flags = (f"--settings={self.folder / 'settings.json'}", f"--status-port={port}")
+        flags += (f"--metrics-port={free_port()}",)
         environment = {"KUBECONFIG": str(self.folder / "kubeconfig")}
         self.process = Process(
             ["python3", "-m", "tokenyard_operator", *flags], self.folder / "log", environment

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from scripts.models import download
 from tests.support.engines import MODEL, SERVED_NAME, VLLM_ENVIRONMENT, VLLM_FLAGS, require_vllm
 from tests.support.processes import Process, eventually, free_port
 from tests.support.sidecars import Sidecar
@@ -35,6 +36,8 @@ class VllmRs:
         self.process = None
 
     def start(self, folder):
+        # Its own downloader needs headers that some mirrors of the hub leave out.
+        download(MODEL)
         env = VLLM_ENVIRONMENT | {"VLLM_RS_PYTHON": sys.executable}
         self.process = Process([binary(), "serve", MODEL, *self.flags], folder / "vllm-rs.log", env)
         return self

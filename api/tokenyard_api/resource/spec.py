@@ -71,9 +71,24 @@ class Resources(Model):
     """The most that it may use."""
 
 
+class Autoscaling(Model):
+    min: Replicas = 1
+    """The fewest pods. With 0, an idle deployment frees its GPUs, and the next request wakes it."""
+    max: Annotated[int, Field(ge=1, le=10_000)]
+    """The most pods."""
+    target_requests: Limit = 32
+    """Running and queued requests for each pod."""
+    idle_after: Duration = "10m"
+    """How long a pod must not have been needed before it goes."""
+
+    rules = (Rule("self.min <= self.max", lambda it: it.min <= it.max, "min must not be above max"),)
+
+
 class Pool(Model):
     replicas: Replicas = 1
     """The number of pods. `kubectl scale` and a HorizontalPodAutoscaler set that of `workers`."""
+    autoscaling: Autoscaling | None = None
+    """Let the load decide the number of pods. `replicas` is then unused."""
     gpus: Annotated[int, Field(ge=0, le=1024)] = 1
     """GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on CPU."""
     gpu_resource: Annotated[str, Field(pattern=f"^{SUBDOMAIN}/[-A-Za-z0-9_.]+$")] = "nvidia.com/gpu"
@@ -167,6 +182,8 @@ class Capabilities(Model):
     """Who tokenizes."""
     native_generate: bool = False
     """Serve `/inference/v1/generate`, which takes token ids and vLLM's own sampling parameters."""
+    lora: bool = False
+    """Serve `adapters`."""
     multimodal: bool = False
     """Accept images in a chat. An `encode` pool switches this on."""
     tool_parser: Word | None = None
@@ -211,6 +228,15 @@ _HUB_NAME = "[A-Za-z0-9_][-A-Za-z0-9_.]*"
 _SOURCES = f"{_HUB_NAME}(/{_HUB_NAME})?|(pvc://{SUBDOMAIN}|s3://{SUBDOMAIN}|/{_STEP})(/{_STEP})*/?"
 
 
+class Adapter(Model):
+    name: Annotated[str, Field(pattern="^[A-Za-z0-9][-A-Za-z0-9_./:]*$", max_length=128)]
+    """The `model` of requests for it."""
+    source: Annotated[str, Field(pattern=f"^({_HUB_NAME}(/{_HUB_NAME})?|(/{_STEP})+/?)$", max_length=1024)]
+    """A name on the hub, or a path in the engine's container."""
+    revision: Word | None = None
+    """A branch, tag or commit on the hub. For a path, any new value makes the workers read it again."""
+
+
 class Spec(Model):
     model: Annotated[str, Field(max_length=1024)]
     """A name on the hub, `pvc://claim/path`, `s3://bucket/path`, or a path in the engine's container."""
@@ -238,6 +264,8 @@ class Spec(Model):
     """What to switch on. `status.capabilities` shows what the engines really have."""
     media_hosts: Annotated[list[Host], Field(max_length=256)] = []
     """Hosts that image URLs may name, such as `cdn.example.com` or `*.example.com`. `data:` always works."""
+    adapters: Annotated[list[Adapter], Field(max_length=256)] = []
+    """LoRA adapters. They are loaded and unloaded without restarting a pod."""
     cache: Cache | None = None
     """Holds weights and compile caches (default: node disk, for the life of the pod)."""
     network_policy: bool = True
@@ -267,9 +295,29 @@ class Spec(Model):
             lambda spec: spec.prefill is None or spec.task == "generate",
             "prefill needs task generate",
         ),
+        Rule(
+            "!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora",
+            lambda spec: not spec.adapters or spec.capabilities.lora,
+            "adapters need capabilities.lora",
+        ),
+        Rule(
+            "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name)"
+            " && a.name != (has(self.servedName) ? self.servedName : self.model))",
+            lambda spec: len({spec.name, *(a.name for a in spec.adapters)}) == 1 + len(spec.adapters),
+            "each of the adapters needs a name of its own, which is not the model's",
+        ),
         *(_server_rule(capability) for capability in CAPABILITIES),
         *(_task_rule(capability) for capability in CAPABILITIES if capability.generates),
     )
+
+    @property
+    def name(self) -> str:
+        """The one that requests use."""
+        return self.served_name or self.model
+
+    @property
+    def scales_to_zero(self) -> bool:
+        return self.workers.autoscaling is not None and self.workers.autoscaling.min == 0
 
     @property
     def from_hub(self) -> bool:

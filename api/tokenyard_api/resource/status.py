@@ -14,8 +14,8 @@ class _Report(Model):
 
 class Condition(_Report):
     type: str
-    """Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady or
-    CapabilitiesMet."""
+    """Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady,
+    CapabilitiesMet or AdaptersReady."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -39,6 +39,15 @@ class PoolStatus(_Report):
     """Pods that run the current spec."""
 
 
+class AdapterStatus(_Report):
+    name: str
+    """The adapter."""
+    loaded: int
+    """The ready pods that have it, with the weights that the spec names."""
+    error: str | None = None
+    """Why a pod could not load it."""
+
+
 class Advertised(_Report):
     tasks: list[str]
     """What the model can do."""
@@ -46,6 +55,8 @@ class Advertised(_Report):
     """Who tokenizes: `frontend` or `engine`."""
     native_generate: bool
     """Whether `/inference/v1/generate` works."""
+    lora: bool = False
+    """Whether adapters can be loaded."""
     multimodal: bool = False
     """Whether a chat may hold images."""
     tool_parser: str
@@ -73,6 +84,8 @@ class Status(_Report):
     """What every ready worker advertises."""
     pools: list[PoolStatus] = []
     """The pods of each pool."""
+    adapters: list[AdapterStatus] = []
+    """The state of each of `spec.adapters`."""
     replicas: int | None = None
     """The pods of `workers`, for the `scale` subresource."""
     ready_workers: str | None = None

@@ -40,14 +40,14 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             # kopf asks for the user's name, and this UID has none.
             - {name: USER, value: tokenyard}
-          ports: [{name: status, containerPort: 8080}]
+          ports: [{name: live, containerPort: 8080}, {name: status, containerPort: 8081}]
           startupProbe:
-            httpGet: {path: /live, port: status}
+            httpGet: {path: /live, port: live}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {path: /live, port: status}
+            httpGet: {path: /live, port: live}
             timeoutSeconds: 10
             failureThreshold: 6
           resources: {{ toJson .Values.operator.resources }}

@@ -27,7 +27,9 @@ from tokenyard_cli.up.environment import Sources, expand
 from tokenyard_cli.up.machine import LOOPBACK
 from tokenyard_cli.up.supervisor import Container
 from tokenyard_operator.link import link_secret
+from tokenyard_operator.render import adapters
 from tokenyard_operator.render.downloads import CACHE
+from tokenyard_operator.render.engine import KV_EVENTS_FLAG, KV_EVENTS_SOCKET
 from tokenyard_operator.render.names import FRONTEND, ROLE, Json
 from tokenyard_operator.render.transfers import DATA_PORTS, SIDE_CHANNELS
 from tokenyard_operator.render.worker import ENGINE, SIDECAR
@@ -64,6 +66,8 @@ class Layout:
             name: base64.b64decode(pem).decode() for name, pem in link_secret(resource)["data"].items()
         }
         self._link_tls = self._mount("link", identity)
+        listed = self._mount("adapters", {adapters.ENTRY: adapters.adapter_list(self._spec)})
+        self._adapters = adapters.adapter_file(self._spec) and f"{listed}/{adapters.ENTRY}"
 
         pods = _containers_by_role(rendering.objects(document, resource, _SETTINGS))
         self._links: list[str] = []
@@ -102,6 +106,7 @@ class Layout:
             port=port,
             status_port=status_port,
             link_tls=self._link_tls,
+            adapters=self._adapters,
             api_keys=self._mount("keys", self._sources.entries("Secret", {"name": keys.secret}))
             if keys
             else None,
@@ -115,6 +120,7 @@ class Layout:
         moved = {
             f"--grpc-port={ENGINE_PORT}": f"--grpc-port={grpc_port}",
             f"--port={ENGINE_HTTP_PORT}": f"--port={http_port}",
+            KV_EVENTS_FLAG: KV_EVENTS_FLAG.replace(KV_EVENTS_SOCKET, f"ipc://{self._folder / name}.kv"),
         }
 
         words, environment = self._resolve(pod[ENGINE])
@@ -146,6 +152,7 @@ class Layout:
             link_port=link_port,
             status_port=status_port,
             link_tls=self._link_tls,
+            adapters=self._adapters,
             engine_arg=tuple(moved.get(word, word) for word in rendered.engine_arg),
         )
         return Container(f"{name}-{SIDECAR}", _command(options), environment, f"{status}/live"), engine

@@ -11,6 +11,7 @@ from grpc import StatusCode
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_frontend import metrics
 from tokenyard_frontend.fleet import routing
+from tokenyard_frontend.fleet.caches import Caches
 from tokenyard_frontend.fleet.job import Job, ModelReplaced
 from tokenyard_frontend.fleet.worker import Worker
 
@@ -27,6 +28,7 @@ class Dispatcher:
         """A job waits `patience` seconds while no worker of its model is ready, then gets `unavailable`."""
         self._patience, self._unavailable = patience, unavailable
         self.ready: list[Worker] = []
+        self.caches = Caches()
         self.queue: list[Job] = []
         self.running: set[Job] = set()
         # Those of the other pools, which work for this one's jobs.
@@ -97,6 +99,7 @@ class Dispatcher:
             if worker := routing.choose(self.ready, job):
                 del self.queue[at]
                 job.worker, job.stranded_since = worker, None
+                job.engine_adapter = worker.serves[job.fingerprint]
                 worker.jobs.add(job)
                 self.running.add(job)
                 job.start(worker)

@@ -8,6 +8,7 @@ from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import WorkerState
 from tokenyard_frontend.fleet import discovery
+from tokenyard_frontend.fleet.catalogue import Catalogue
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
 from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.worker import Worker
@@ -23,8 +24,9 @@ class Fleet:
         self.dispatcher = Dispatcher(options.wait_for_worker, self.unavailable)
         self.dispatcher.helpers = {pool: Dispatcher(0, self.unavailable) for pool in ("prefill", "encode")}
         self.workers: dict[str, Worker] = {}
-        # The model of the last worker that was ready. It stays listed while there is none.
-        self.last_model: Model | None = None
+        self.catalogue = Catalogue(options)
+        # Whether any request has asked for a worker, and when one last had or awaited one.
+        self.asked, self._last_busy = False, monotonic()
         # Whether each worker of the first DNS answer has been tried.
         self.settled = False
         self._resolved: dict[str, set[str]] = {}
@@ -35,6 +37,12 @@ class Fleet:
     @property
     def queued(self) -> int:
         return len(self.dispatcher.queue) + self._held
+
+    def idle_seconds(self) -> float:
+        if self.queued or self.dispatcher.running:
+            self._last_busy = monotonic()
+            return 0.0
+        return monotonic() - self._last_busy
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -49,6 +57,7 @@ class Fleet:
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
+            self.idle_seconds()
             for dispatcher in (self.dispatcher, *self.dispatcher.helpers.values()):
                 dispatcher.expire()
 
@@ -67,14 +76,19 @@ class Fleet:
         del self.workers[worker.address]
 
     def worker_changed(self) -> None:
-        for pool, helpers in self.dispatcher.helpers.items():
-            helpers.workers_changed(self._ready(pool))
+        for name, helpers in self.dispatcher.helpers.items():
+            helpers.workers_changed(self._ready(name))
         ready = self._ready("workers")
         if ready or self.dispatcher.ready:
             self._last_ready = monotonic()
-        self.last_model = ready[-1].model if ready else self.last_model
+        self.catalogue.update(ready)
         self.settled = self.settled or all(worker.settled for worker in self.workers.values())
         self.dispatcher.workers_changed(ready)
+        for pool in (self.dispatcher, self.dispatcher.helpers["prefill"]):
+            for worker in pool.ready:
+                # What a lone worker has cached matters only for whether to use the prefill pool.
+                if len(pool.ready) > 1 or (pool is self.dispatcher and worker.state.capabilities.kv_transfer):
+                    worker.follow_cache(pool.caches)
         self._changed.set()
         self._changed.clear()
 
@@ -89,40 +103,29 @@ class Fleet:
         if self.queued >= self._options.queue and not any(w.has_room for w in self.dispatcher.ready):
             raise ApiError(429, f"The workers are busy, and {self.queued} requests wait already.")
 
-    async def worker_for(self, name: str | None) -> Worker:
-        """A ready worker that serves this name. The request is then prepared for that worker's model.
+    async def worker_for(self, name: str | None) -> tuple[Worker, Model]:
+        """A ready worker that serves this name, and the model for which to prepare the request.
 
-        Requests are held through a short outage, and while a deployment wakes from zero. Otherwise there
-        is no sense in waiting, and they get the reason at once.
+        Requests are held through a short outage, while an adapter loads, and while a deployment wakes from
+        zero. Otherwise there is no sense in waiting, and they get the reason at once.
         """
-        if worker := self._serving(name):
-            return worker
-        since = monotonic() if self._options.scales_to_zero else self._last_ready
+        found = self.catalogue.find(name)
+        self.asked, self._last_busy = True, monotonic()
+        if found:
+            return found
+        since = monotonic() if self._options.scales_to_zero or self.dispatcher.ready else self._last_ready
         self._held += 1
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(0.0, since + self._options.wait_for_worker - monotonic())):
-                    while not (worker := self._serving(name)):
+                    while not (found := self.catalogue.find(name)):
                         await self._changed.wait()
-                    return worker
+                    return found
         finally:
             self._held -= 1
+        if self.dispatcher.ready and name in self.catalogue.adapters():
+            raise ApiError(503, f"No worker has loaded the adapter `{name}` yet.", "model")
         raise self.unavailable()
-
-    def _serving(self, name: str | None) -> Worker | None:
-        able = [w for w in self.dispatcher.ready if w.model and (not name or name in w.model.names)]
-        if able:
-            return min(able, key=lambda worker: worker.load)
-        if name and name not in (names := self.names()):
-            problem = f"The model `{name[:256]}` does not exist. This endpoint serves: {', '.join(names)}."
-            raise ApiError(404, problem, "model")
-        return None
-
-    def names(self) -> dict[str, Model | None]:
-        """What `/v1/models` lists. While a rollout renames the model, it has both names."""
-        models = [worker.model for worker in self.dispatcher.ready] or [self.last_model]
-        known = {name: model for model in models if model for name in model.names}
-        return {self._options.served_name: None} | known
 
     def unavailable(self) -> ApiError:
         own = (worker for worker in self.workers.values() if worker.state.pool not in self.dispatcher.helpers)

@@ -5,6 +5,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from tokenyard_api.errors import ApiError
+from tokenyard_frontend.fleet.caches import Hit
 
 if TYPE_CHECKING:
     from tokenyard_frontend.fleet.worker import Worker
@@ -21,7 +22,10 @@ class ModelReplaced(ApiError):
 
 class Job(ABC):
     def __init__(self, fingerprint: str, priority: int) -> None:
+        """`fingerprint` is that of a `Model`, which may be an adapter."""
         self.fingerprint = fingerprint
+        # What its worker's engine calls that adapter.
+        self.engine_adapter = ""
         # Lower goes first. A job that moves keeps its place.
         self.order = (priority, next(_arrivals))
         self.worker: Worker | None = None
@@ -34,11 +38,14 @@ class Job(ABC):
         self.stranded_since: float | None = None
 
     def fits(self, worker: "Worker") -> bool:
-        return worker.state.fingerprint == self.fingerprint
+        return self.fingerprint in worker.serves
 
-    def rank(self, worker: "Worker") -> int:
-        """Of the workers that fit and have room, the lowest gets it."""
-        return worker.load
+    def hits(self, workers: "list[Worker]") -> list[Hit]:
+        """How much of its prompt is cached where, longest first."""
+        return []
+
+    def cached_at(self, worker: "Worker") -> int:
+        return next((tokens for tokens, holders in self.hits([worker]) if holders & worker.bit), 0)
 
     @abstractmethod
     def start(self, worker: "Worker") -> None:

@@ -1,10 +1,10 @@
-"""What a frontend knows of one worker's dealings with the other pools."""
+"""What a frontend remembers of one worker: its failed transfers, and the texts that it has been sent."""
 
 from collections import OrderedDict
 from itertools import accumulate
 from time import monotonic
 
-# Both for token ids and, roughly, for text.
+# Roughly, in text.
 TOKEN_BYTES = 4
 _CHUNK_TOKENS = 64
 # Less than a GPU's cache holds. A wrong guess costs the worker a prefill, and changes no answer.
@@ -14,7 +14,7 @@ _REST_SECONDS = 60
 
 
 class Outline:
-    """A prompt as a hash for each chunk, which also depends on the chunks before it."""
+    """A prompt that only the engine can tokenize, as a hash for each chunk and those before it."""
 
     def __init__(self, prompt: bytes, salt: str) -> None:
         size = _CHUNK_TOKENS * TOKEN_BYTES
@@ -30,9 +30,9 @@ class Pairing:
         # By the other engine's instance: its failures in a row, and the time of the last.
         self._failures: dict[str, tuple[int, float]] = {}
 
-    def uncached_tokens(self, prompt: Outline) -> int:
+    def cached_tokens(self, prompt: Outline) -> int:
         misses = (at for at, chunk in enumerate(prompt.hashes) if chunk not in self._cached)
-        return prompt.tokens - next(misses, len(prompt.hashes)) * _CHUNK_TOKENS
+        return next(misses, len(prompt.hashes)) * _CHUNK_TOKENS
 
     def remember(self, prompt: Outline) -> None:
         for chunk in reversed(prompt.hashes):

@@ -4,13 +4,16 @@ from abc import abstractmethod
 
 from grpc import StatusCode
 
+from tokenyard_api import prefixes
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import Output, Start
+from tokenyard_frontend.fleet.caches import Hit
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
 from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.link import Link
 from tokenyard_frontend.fleet.worker import Worker
+from tokenyard_frontend.model.model import adapter_id
 
 
 class Sequence(Job):
@@ -37,6 +40,16 @@ class Sequence(Job):
     def can_move(self) -> bool:
         return True
 
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.plan.request.token_ids.ids[:]
+
+    def hits(self, workers: list[Worker]) -> list[Hit]:
+        if not self.dispatcher.caches:
+            return []
+        root = prefixes.root(self.plan.request.kv.cache_salt, adapter_id(self.fingerprint))
+        return self.dispatcher.caches.hits(list(prefixes.keys(prefixes.packed(self.prompt_ids), root)))
+
     def start(self, worker: Worker) -> None:
         assert worker.link
         self._tokens_at_start = len(self.tokens)
@@ -52,6 +65,7 @@ class Sequence(Job):
 
     def describe(self, start: Start) -> None:
         start.CopyFrom(self.plan)
+        start.request.lora_name = self.engine_adapter
         sampling = start.request.sampling
         if self._sibling and sampling.HasField("seed"):
             sampling.seed = (sampling.seed + self._sibling + 2**63) % 2**64 - 2**63

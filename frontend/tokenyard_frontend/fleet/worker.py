@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from typing import Protocol
 
 from grpc import StatusCode
@@ -11,6 +12,7 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import DescribeRequest, ModelCard, WatchRequest, WorkerState
 from tokenyard_api.stubs.link_pb2_grpc import LinkStub, WorkerStub
+from tokenyard_frontend.fleet.caches import Caches
 from tokenyard_frontend.fleet.calls import worker_errors
 from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.link import Link
@@ -38,6 +40,12 @@ class Worker:
         self._options, self._library, self._observer = options, library, observer
         self.state = WorkerState()
         self.model: Model | None = None
+        # The model and its loaded adapters by name; and by fingerprint, what the engine calls each.
+        self.models: dict[str, Model] = {}
+        self.serves: dict[str, str] = {}
+        # Stands for it in `Caches`, while its cache is followed.
+        self.bit = 0
+        self._following: asyncio.Task[None] | None = None
         self.link: Link | None = None
         self.jobs: set[Job] = set()
         self.pairing = Pairing()
@@ -72,6 +80,23 @@ class Worker:
 
     def bulk(self) -> LinkStub:
         return LinkStub(self._channels.bulk())
+
+    def follow_cache(self, caches: Caches) -> None:
+        """Until its engine is lost."""
+        if not self._following:
+            bit = self.bit = caches.join()
+            self._following = asyncio.create_task(self._follow_cache(caches, bit))
+            self._following.add_done_callback(lambda _: caches.leave(bit))
+
+    async def _follow_cache(self, caches: Caches, bit: int) -> None:
+        call = WorkerStub(self._channels.urgent).WatchCache(WatchRequest())
+        try:
+            # If the worker has no such call, it gets requests by its load alone.
+            with suppress(WorkerError), worker_errors():
+                await caches.follow(bit, call)
+            await asyncio.Future()
+        finally:
+            call.cancel()
 
     async def run(self) -> None:
         """Returns once the worker is neither reachable nor listed: DNS alone never drops a live link."""
@@ -113,8 +138,17 @@ class Worker:
             self.problem = ""
         elif not self._attachment:
             self._attachment = asyncio.create_task(self._attach())
-        if (state.name, state.phase) != (before.name, before.phase):
+        if (state.name, state.phase, state.adapters) != (before.name, before.phase, before.adapters):
+            self._list_models()
             self._observer.worker_changed()
+
+    def _list_models(self) -> None:
+        if model := self.model:
+            self.models, self.serves = dict.fromkeys(model.names, model), {model.fingerprint: ""}
+            for adapter in self.state.adapters:
+                if adapter.engine_name and adapter.name not in model.names:
+                    adapted = self.models[adapter.name] = model.with_adapter(adapter)
+                    self.serves[adapted.fingerprint] = adapter.engine_name
 
     async def _attach(self) -> None:
         """If this ends, the next state that says READY tries again."""
@@ -126,6 +160,7 @@ class Worker:
                 if call.done():
                     raise WorkerError(await call.code(), await call.details())
                 self.link, self.problem, self.pairing = Link(call), "", Pairing()
+                self._list_models()
                 log.info("Worker is ready", extra={"worker": self.state.name, "address": self.address})
                 self._observer.worker_changed()
                 await self.link.run()
@@ -142,9 +177,10 @@ class Worker:
         if self.link:
             extra = {"worker": self.state.name, "cause": error.message, "requests": len(self.jobs)}
             log.warning("Lost a worker", extra=extra)
-        if self._attachment:
-            self._attachment.cancel()
-        self.link = self._attachment = None
+        for task in filter(None, (self._attachment, self._following)):
+            task.cancel()
+        self.link = self._attachment = self._following = None
+        self.bit = 0
         self.state, self.problem = state, error.message
         self._observer.worker_changed()
         for job in list(self.jobs):

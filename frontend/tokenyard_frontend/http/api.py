@@ -1,7 +1,6 @@
 """The API port: who may come in, and which handler answers."""
 
 import logging
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 
@@ -23,6 +22,11 @@ _HEALTH = ("/health", "/ping")
 class Api:
     def __init__(self, options: FrontendOptions, fleet: Fleet, keys: Keys | None) -> None:
         self._options, self._fleet, self._keys = options, fleet, keys
+        self._tracer = None
+        if options.otlp_endpoint:
+            from tokenyard_frontend.http.traces import Tracer
+
+            self._tracer = Tracer(options.otlp_endpoint, options.served_name)
         self._inference = inference.Inference(options, fleet)
         self._documents: dict[str, Callable[[], object]] = {
             "/v1/models": self._models,
@@ -32,7 +36,6 @@ class Api:
         # While set, each reply closes its connection, so that clients move to another frontend.
         self.draining = False
         self.open_requests = 0
-        self.last_request = time.monotonic()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         call = Call(http)
@@ -41,6 +44,7 @@ class Api:
             return call.reply(b"") if serving else call.reply_error(self._fleet.unavailable())
         if http.method == "OPTIONS" and "Access-Control-Request-Method" in http.headers:
             return _preflight(call)
+        span = self._tracer and self._tracer.begin(call)
         try:
             response = await self._route(call)
         except ApiError as error:
@@ -52,6 +56,8 @@ class Api:
             response = call.reply_error(ApiError(500, f"The frontend failed. Its log has request {call.id}."))
         finally:
             call.record()
+            if self._tracer and span:
+                self._tracer.end(call, span)
         if self.draining:
             response.force_close()
         return response
@@ -76,9 +82,10 @@ class Api:
             return await self._inference.serve(call)
         finally:
             self.open_requests -= 1
-            self.last_request = time.monotonic()
 
     def _models(self) -> object:
+        catalogue = self._fleet.catalogue
+        models, base = catalogue.models(), catalogue.last_model
         entries = [
             {
                 "id": name,
@@ -86,10 +93,10 @@ class Api:
                 "created": model.created if model else 0,
                 "owned_by": "vllm",
                 "root": model.source if model else None,
-                "parent": None,
+                "parent": None if name in models else self._options.served_name,
                 "max_model_len": model.max_length if model else None,
             }
-            for name, model in self._fleet.names().items()
+            for name, model in (models | dict.fromkeys(catalogue.adapters(), base)).items()
         ]
         return {"object": "list", "data": entries}
 

@@ -1,6 +1,5 @@
 """One request to the API, from its first byte to its log line."""
 
-import logging
 import re
 from dataclasses import dataclass, field
 from secrets import token_hex
@@ -11,10 +10,11 @@ import msgspec
 from aiohttp import web
 
 from tokenyard_api.errors import ApiError
+from tokenyard_api.logs import RequestLog
 from tokenyard_frontend import metrics
 from tokenyard_frontend.media.images import Image
 
-log = logging.getLogger("tokenyard_frontend.requests")
+log = RequestLog("tokenyard_frontend.requests")
 
 _PLAIN = re.compile(r"[ -~]{1,1024}")
 _PRIORITIES = range(-(2**31), 2**31)
@@ -39,6 +39,8 @@ class Call:
     id: str = field(init=False)
     # Whether the client chose the id.
     named: bool = field(init=False)
+    # Of the frontend's own span, if it makes one.
+    traceparent: str = ""
     began: float = field(default_factory=monotonic)
     usage: Usage = field(default_factory=Usage)
     # What became of it. It stays 499 if the client hangs up.
@@ -93,12 +95,19 @@ class Call:
 
     def record(self) -> None:
         seconds, usage = monotonic() - self.began, self.usage
-        metrics.REQUESTS.labels(self.route, self.status, self.caller).inc()
-        metrics.DURATION.labels(self.route).observe(seconds)
+        metrics.series(metrics.REQUESTS, self.route, self.status, self.caller).inc()
+        metrics.series(metrics.DURATION, self.route).observe(seconds)
         if usage.prompt:
-            metrics.PROMPT_TOKENS.labels(self.caller).inc(usage.prompt)
-            metrics.CACHED_TOKENS.labels(self.caller).inc(usage.cached)
-            metrics.OUTPUT_TOKENS.labels(self.caller).inc(usage.output)
-        fields = {"request_id": self.id, "route": self.route, "status": self.status, "caller": self.caller}
-        counts = {"prompt_tokens": usage.prompt, "output_tokens": usage.output, "seconds": round(seconds, 4)}
-        log.info("Request", extra=fields | counts)
+            metrics.series(metrics.PROMPT_TOKENS, self.caller).inc(usage.prompt)
+            metrics.series(metrics.CACHED_TOKENS, self.caller).inc(usage.cached)
+            metrics.series(metrics.OUTPUT_TOKENS, self.caller).inc(usage.output)
+        log.info(
+            "Request",
+            request_id=self.id,
+            route=self.route,
+            status=self.status,
+            caller=self.caller,
+            prompt_tokens=usage.prompt,
+            output_tokens=usage.output,
+            seconds=round(seconds, 4),
+        )

@@ -68,9 +68,8 @@ class Inference:
             raise ApiError(400, problem, "n")
 
     async def _answer(self, call: Call) -> web.StreamResponse:
-        worker = await self._fleet.worker_for(call.body.get("model"))
-        model, capabilities = worker.model, worker.state.capabilities
-        assert model
+        worker, model = await self._fleet.worker_for(call.body.get("model"))
+        capabilities = worker.state.capabilities
         try:
             reply = await _compute(call, lambda: self._prepare(call, model, capabilities))
         except NeedsEngine as need:

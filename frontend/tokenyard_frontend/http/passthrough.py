@@ -1,6 +1,6 @@
 """Requests that vLLM's own handlers answer, behind the frontend's keys, limits, queue and routing."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -48,6 +48,8 @@ class _Payload(msgspec.Struct):
 async def pass_through(call: Call, dispatcher: Dispatcher, fingerprint: str) -> web.StreamResponse:
     headers = {name: value for name in _HEADERS if (value := call.header(name))}
     headers["content-type"] = "application/json"
+    if call.traceparent:
+        headers["traceparent"] = call.traceparent
     if call.named or "request_id" not in call.body:
         headers["x-request-id"] = call.id
     request = HttpRequest(method="POST", path=call.route, headers=headers, body=call.raw)
@@ -60,13 +62,16 @@ async def pass_through(call: Call, dispatcher: Dispatcher, fingerprint: str) -> 
             parts.append(reply.body)
             if reply.body and head.content_type.startswith("text/event-stream"):
                 exchange.commit()
-                return await _relay_events(call, reply.body, replies)
-    content = b"".join(parts)
+                return await _relay_events(call, reply.body, replies, exchange.for_client)
+    content = exchange.for_client(b"".join(parts))
     _count(content, call.usage)
     return call.reply(content, head.status, head.content_type or "application/json")
 
 
-async def _relay_events(call: Call, first: bytes, rest: AsyncIterator[HttpReply]) -> web.StreamResponse:
+async def _relay_events(
+    call: Call, first: bytes, rest: AsyncIterator[HttpReply], for_client: Callable[[bytes], bytes]
+) -> web.StreamResponse:
+    first = for_client(first)
     # vLLM sends its stream's head before the engine has seen the request.
     if first.startswith(b'data: {"error"') and (error := _read(data := _data(first)[0]).error):
         return call.reply(data, error.code)
@@ -75,7 +80,7 @@ async def _relay_events(call: Call, first: bytes, rest: AsyncIterator[HttpReply]
     call.status = _relay(call, stream, first)
     try:
         async for reply in rest:
-            call.status = max(call.status, _relay(call, stream, reply.body))
+            call.status = max(call.status, _relay(call, stream, for_client(reply.body)))
     except ApiError as error:
         call.status = error.status
         named = call.route in _NAMED_EVENTS

@@ -1,7 +1,5 @@
 """The status port, for the kubelet, the operator and Prometheus."""
 
-from time import monotonic
-
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -43,7 +41,12 @@ class Status:
             ],
             running=len(self._fleet.dispatcher.running),
             queued=self._fleet.queued,
-            idle_seconds=0.0 if self._api.open_requests else monotonic() - self._api.last_request,
+            legs={
+                name: len(pool.running) + len(pool.queue)
+                for name, pool in self._fleet.dispatcher.helpers.items()
+            },
+            idle_seconds=self._fleet.idle_seconds(),
+            asked=self._fleet.asked,
         )
 
     def _worker_report(self, worker: Worker) -> reports.WorkerReport:

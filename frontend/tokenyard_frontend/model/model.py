@@ -1,11 +1,12 @@
 """A model as its engine describes it. The frontend needs no hub, token or volume."""
 
 import time
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import msgspec
 
-from tokenyard_api.stubs.link_pb2 import ModelCard
+from tokenyard_api.stubs.link_pb2 import AdapterState, ModelCard
 from tokenyard_frontend.model.template import ChatTemplate
 from tokenyard_frontend.model.tokenizer import Side, Tokenizer
 
@@ -45,6 +46,16 @@ class Model:
         # Why the frontend does not tokenize for this model. Empty if it does.
         self.engine_tokenizes = card.engine_tokenizes
 
+    def with_adapter(self, adapter: AdapterState) -> Self:
+        """To a request, an adapter is a model of its own that only some workers have."""
+        adapted = copy(self)
+        adapted.names, adapted.fingerprint = [adapter.name], f"{self.fingerprint}/{adapter.id}"
+        return adapted
+
     def load_tokenizer(self, card: ModelCard) -> None:
         self.tokenizer = Tokenizer(card.tokenizer)
         self.templates = {name: ChatTemplate(source) for name, source in card.chat_templates.items()}
+
+
+def adapter_id(fingerprint: str) -> str:
+    return fingerprint.partition("/")[2]

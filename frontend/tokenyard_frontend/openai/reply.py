@@ -71,7 +71,7 @@ class Reply(ABC):
 
     def add_prompt(self, prompt: Prompt, plan: Start, texts: list[TextStream] | list[None]) -> None:
         """Adds one choice for each of `texts`."""
-        plan.request.request_id = self._call.id
+        plan.traceparent, plan.request.request_id = self._call.traceparent, self._call.id
         plan.request.priority = self._call.priority
         plan.request.token_ids.ids.extend(prompt.ids)
         if self._request.cache_salt:

@@ -31,7 +31,7 @@ class EncodeLeg(HttpLeg):
         leg = {"messages": [{"role": "user", "content": [_named(image)]}], "max_tokens": 1}
         leg |= {name: body[name] for name in _OPTIONS if name in body}
         request = HttpRequest(method="POST", path=CHAT, body=msgspec.json.encode(leg))
-        super().__init__(pool, partner, priority, request)
+        super().__init__(pool, partner, partner.state.fingerprint, priority, lambda _: request)
         self._image = image.id
 
     def fits(self, worker: Worker) -> bool:

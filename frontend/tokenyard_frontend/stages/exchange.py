@@ -1,6 +1,6 @@
 """The stages of a request that vLLM's own handlers answer, such as a chat with images."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 from grpc import StatusCode
@@ -8,6 +8,7 @@ from grpc import StatusCode
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import HttpRequest
 from tokenyard_frontend import metrics
+from tokenyard_frontend.fleet.caches import Hit
 from tokenyard_frontend.fleet.calls import worker_errors
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
 from tokenyard_frontend.fleet.exchange import Exchange
@@ -18,6 +19,7 @@ from tokenyard_frontend.media.images import Json
 from tokenyard_frontend.stages import prefill
 from tokenyard_frontend.stages.encode import CHAT, Encoded, encode
 from tokenyard_frontend.stages.legs import HttpLeg
+from tokenyard_frontend.stages.prefill import FOR_REMOTE_DECODE
 
 # The routes that can be prefilled, and the field that limits each one's answer.
 _LIMITS = {
@@ -44,13 +46,21 @@ class StagedExchange(Exchange):
         length = 2 * prefill.FEWEST_TOKENS * TOKEN_BYTES
         stand_ins = {image.id: {"": image.id.ljust(length)} for image in self._call.images}
         text = self._json([self._call.body.get(field) for field in _PROMPT], stand_ins)
-        return Outline(text, str(self._call.body.get("cache_salt")))
+        return Outline(text, f"{self.fingerprint} {self._call.body.get('cache_salt')}")
 
     def _decodes(self, worker: Worker) -> bool:
         return bool(worker.state.capabilities.kv_transfer) and self._whole.path in _LIMITS
 
-    def rank(self, worker: Worker) -> int:
-        return prefill.rank(worker, self._prompt) if self._decodes(worker) else worker.load
+    def hits(self, workers: list[Worker]) -> list[Hit]:
+        if self._whole.path not in _LIMITS:
+            return []
+        return sorted(((w.pairing.cached_tokens(self._prompt), w.bit) for w in workers), reverse=True)
+
+    def for_client(self, reply: bytes) -> bytes:
+        """With the adapter under the name that the client knows."""
+        if not self.engine_adapter:
+            return reply
+        return reply.replace(self.engine_adapter.encode(), self._call.body["model"].encode())
 
     async def _relay(self, worker: Worker) -> None:
         """After a failed transfer the images are encoded again, and after a second the worker gets them."""
@@ -58,14 +68,14 @@ class StagedExchange(Exchange):
         encodes = bool(images and worker.state.capabilities.encoder_transfer) and self._whole.path == CHAT
         encodes = encodes and all(image.url for image in images)
         prefills = self._decodes(worker) and prefill.wanted(
-            self._dispatcher, worker, self._prompt, _one_transfer_serves(self._call.body)
+            self._dispatcher, self, worker, self._prompt.tokens, _one_transfer_serves(self._call.body)
         )
         for with_encoders, with_prefill in ((encodes, prefills), (encodes, False), (False, False)):
             if await self._try(worker, with_encoders, with_prefill):
                 break
         else:
             raise WorkerError(StatusCode.INTERNAL, "The engine failed during generation.")
-        if self._decodes(worker) and self.status == 200:
+        if worker.bit and self._whole.path in _LIMITS and self.status == 200:
             worker.pairing.remember(self._prompt)
 
     async def _try(self, worker: Worker, with_encoders: bool, with_prefill: bool) -> bool:
@@ -77,7 +87,7 @@ class StagedExchange(Exchange):
         blocks = await self._prefill(worker, encoded) if with_prefill else None
         self.status, lost = 0, False
         try:
-            self._request = self._staged(call.body, encoded, blocks and blocks.params)
+            self._request = self._staged(call.body, encoded, blocks and blocks.params, self.engine_adapter)
             with worker_errors():
                 await super()._relay(worker)
         except WorkerError as error:
@@ -91,20 +101,21 @@ class StagedExchange(Exchange):
 
     async def _prefill(self, worker: Worker, encoded: Encoded) -> prefill.Blocks | None:
         body = {field: value for field, value in self._call.body.items() if field not in _ONLY_FOR_THE_ANSWER}
-        request = self._staged(body | {_LIMITS[self._whole.path]: 1}, encoded, prefill.FOR_REMOTE_DECODE)
-        leg = HttpLeg(self._dispatcher.helpers["prefill"], worker, self._call.priority, request)
+        request = partial(self._staged, body | {_LIMITS[self._whole.path]: 1}, encoded, FOR_REMOTE_DECODE)
+        leg = HttpLeg(self._dispatcher.helpers["prefill"], worker, self.fingerprint, self.order[0], request)
         return await prefill.prefill(self._dispatcher, leg)
 
-    def _staged(self, body: Json, encoded: Encoded, blocks: object) -> HttpRequest:
+    def _staged(self, body: Json, encoded: Encoded, blocks: object, engine_adapter: str) -> HttpRequest:
         given = {"kv_transfer_params": blocks, "ec_transfer_params": encoded.params}
-        if not (transfer := {name: params for name, params in given.items() if params}):
+        transfer = {name: params for name, params in given.items() if params}
+        if not (transfer or engine_adapter):
             return self._whole
         return HttpRequest(
             method="POST",
             path=self._whole.path,
             headers=self._whole.headers,
-            body=self._json(body, encoded.parts),
-            transfer=msgspec.json.encode(transfer),
+            body=self._json(body | {"model": engine_adapter} if engine_adapter else body, encoded.parts),
+            transfer=msgspec.json.encode(transfer) if transfer else b"",
         )
 
     def _json(self, value: object, parts: dict[str, Json]) -> bytes:

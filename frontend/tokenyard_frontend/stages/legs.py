@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from typing import Any
 
@@ -59,7 +60,7 @@ class Leg(Job):
         return False
 
     def fits(self, worker: Worker) -> bool:
-        return can_help(worker, self.partner)
+        return super().fits(worker) and can_help(worker, self.partner)
 
     def start(self, worker: Worker) -> None:
         self.source, self.instance = worker, worker.state.instance
@@ -92,8 +93,8 @@ class OneToken(Sequence):
 
 
 class TokenLeg(Leg, OneToken):
-    def __init__(self, pool: Dispatcher, partner: Worker, plan: Start) -> None:
-        OneToken.__init__(self, pool, partner.state.fingerprint, plan)
+    def __init__(self, pool: Dispatcher, partner: Worker, fingerprint: str, plan: Start) -> None:
+        OneToken.__init__(self, pool, fingerprint, plan)
         self.partner = partner
 
     async def transfer(self) -> Any:
@@ -104,9 +105,21 @@ class TokenLeg(Leg, OneToken):
 
 
 class HttpLeg(Leg, Exchange):
-    def __init__(self, pool: Dispatcher, partner: Worker, priority: int, request: HttpRequest) -> None:
-        Exchange.__init__(self, pool, partner.state.fingerprint, priority, request)
-        self.partner = partner
+    def __init__(
+        self,
+        pool: Dispatcher,
+        partner: Worker,
+        fingerprint: str,
+        priority: int,
+        request: Callable[[str], HttpRequest],
+    ) -> None:
+        """`request` is given the engine's name for the adapter, once there is an engine."""
+        Exchange.__init__(self, pool, fingerprint, priority, HttpRequest())
+        self.partner, self._make_request = partner, request
+
+    def start(self, worker: Worker) -> None:
+        self._request = self._make_request(self.engine_adapter)
+        super().start(worker)
 
     async def transfer(self) -> Any:
         try:

@@ -6,8 +6,6 @@ blocks it holds. It runs to its end, and a request that no longer wants them sen
 """
 
 import asyncio
-from array import array
-from functools import cached_property
 from typing import Any
 
 from grpc import StatusCode
@@ -17,7 +15,7 @@ from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend import metrics
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
-from tokenyard_frontend.fleet.pairing import Outline
+from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.sequence import Sequence
 from tokenyard_frontend.fleet.worker import Worker
 from tokenyard_frontend.stages.legs import Leg, OneToken, TokenLeg, can_help
@@ -25,25 +23,19 @@ from tokenyard_frontend.stages.legs import Leg, OneToken, TokenLeg, can_help
 # Fewer tokens than this are quicker to compute than to fetch.
 FEWEST_TOKENS = 256
 FOR_REMOTE_DECODE = {"do_remote_decode": True}
-# A worker that has the prompt is preferred until it runs this many more requests than another.
-_WORTH_OF_A_HIT = 4
 # How the bridge and vllm-rs end a stream whose blocks did not arrive.
 _LOST = (StatusCode.INTERNAL, StatusCode.CANCELLED)
 
 
-def rank(worker: Worker, prompt: Outline) -> int:
-    has_it = worker.pairing.uncached_tokens(prompt) < FEWEST_TOKENS <= prompt.tokens
-    return worker.load - _WORTH_OF_A_HIT * has_it
-
-
-def wanted(dispatcher: Dispatcher, worker: Worker, prompt: Outline, possible: bool) -> bool:
-    if prompt.tokens < FEWEST_TOKENS:
+def wanted(dispatcher: Dispatcher, job: Job, worker: Worker, tokens: int, possible: bool) -> bool:
+    helpers = dispatcher.helpers["prefill"].ready
+    if tokens < FEWEST_TOKENS:
         outcome = "short"
     elif not possible:
         outcome = "unsupported"
-    elif worker.pairing.uncached_tokens(prompt) < FEWEST_TOKENS:
+    elif tokens - job.cached_at(worker) < FEWEST_TOKENS:
         outcome = "cached"
-    elif not any(can_help(helper, worker) for helper in dispatcher.helpers["prefill"].ready):
+    elif not any(job.fits(helper) and can_help(helper, worker) for helper in helpers):
         outcome = "unavailable"
     else:
         return True
@@ -114,23 +106,12 @@ class PrefilledSequence(Sequence):
     _leg: asyncio.Task[None] | None = None
     _blocks: Blocks | None = None
 
-    @cached_property
-    def _prompt(self) -> Outline:
-        return self._outline([])
-
-    def _outline(self, output: list[int]) -> Outline:
-        request = self.plan.request
-        return Outline(array("I", request.token_ids.ids[:] + output).tobytes(), request.kv.cache_salt)
-
-    def rank(self, worker: Worker) -> int:
-        return rank(worker, self._prompt) if worker.state.capabilities.kv_transfer else worker.load
-
     def start(self, worker: Worker) -> None:
         plan = self.plan
         if worker.state.capabilities.kv_transfer and not self.tokens:
             # Only the engine that computes a prompt can score it.
             scored = plan.request.response.prompt_logprobs or b"prompt_logprobs" in plan.native_sampling
-            if wanted(self.dispatcher, worker, self._prompt, possible=not scored):
+            if wanted(self.dispatcher, self, worker, len(self.prompt_ids), possible=not scored):
                 self._leg = asyncio.create_task(self._start_prefilled(worker))
                 return
         super().start(worker)
@@ -140,11 +121,10 @@ class PrefilledSequence(Sequence):
         request = GenerateRequest(
             request_id=own.request_id,
             token_ids=own.token_ids,
-            lora_name=own.lora_name,
             priority=own.priority,
             kv={"cache_salt": own.kv.cache_salt, "kv_transfer_params": FOR_REMOTE_DECODE},
         )
-        leg = TokenLeg(self.dispatcher.helpers["prefill"], worker, Start(request=request))
+        leg = TokenLeg(self.dispatcher.helpers["prefill"], worker, self.fingerprint, Start(request=request))
         self._blocks = await prefill(self.dispatcher, leg)
         self._leg = None
         super().start(worker)
@@ -172,5 +152,3 @@ class PrefilledSequence(Sequence):
                 self._blocks.arrived if self.tokens else self._blocks.release
             )
         self._leg = self._blocks = None
-        if self.tokens and self.worker and self.worker.state.capabilities.kv_transfer:
-            self.worker.pairing.remember(self._outline(self.tokens))

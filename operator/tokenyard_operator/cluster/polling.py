@@ -54,13 +54,10 @@ class Poller:
             secrets[role] = [item["name"] for item in account.get("imagePullSecrets", []) if item.get("name")]
         return secrets
 
-    async def reports(self, frontends: Sequence[Pod], previous: Reports) -> Reports:
-        """By frontend. One that does not answer in time is taken at its last word."""
+    async def answers(self, frontends: Sequence[Pod]) -> dict[str, FrontendReport]:
+        """Of those that answer in time."""
         answers = await asyncio.gather(*(self._report(pod.address) for pod in frontends))
-        known = previous | {
-            p.name: answer for p, answer in zip(frontends, answers, strict=True) if answer is not None
-        }
-        return {pod.name: known[pod.name] for pod in frontends if pod.name in known}
+        return {pod.name: answer for pod, answer in zip(frontends, answers, strict=True) if answer}
 
     async def warnings(self, namespace: str, pods: Sequence[Pod]) -> dict[str, list[tuple[str, str]]]:
         """The reason and message of each pod's warning Events, newest first."""
@@ -81,15 +78,22 @@ class Poller:
             self._recent[kind, namespace, name] = asyncio.create_task(self._api.get(kind, namespace, name))
         return await asyncio.shield(self._recent[kind, namespace, name])
 
-    async def _report(self, address: str) -> list[WorkerReport] | None:
+    async def _report(self, address: str) -> FrontendReport | None:
         host = f"[{address}]" if ":" in address else address
         url = f"http://{host}:{FRONTEND_STATUS_PORT}/status"
         try:
             async with self._http.get(url, timeout=_REPORT_TIMEOUT, allow_redirects=False) as response:
                 if not response.ok or not 0 < (response.content_length or 0) < _MAX_REPORT_BYTES:
                     return None
-                report = msgspec.json.decode(await response.read(), type=FrontendReport)
+                return msgspec.json.decode(await response.read(), type=FrontendReport)
         except (aiohttp.ClientError, OSError, msgspec.DecodeError):
             return None
-        # The load changes all the time, and no decision depends on it.
-        return [msgspec.structs.replace(worker, running=0, waiting=0) for worker in report.workers]
+
+
+def workers_known(frontends: Sequence[Pod], answers: dict[str, FrontendReport], previous: Reports) -> Reports:
+    """A silent frontend is taken at its last word. The load is left out, because it is always news."""
+    known = previous | {
+        name: [msgspec.structs.replace(worker, running=0, waiting=0) for worker in answer.workers]
+        for name, answer in answers.items()
+    }
+    return {pod.name: known[pod.name] for pod in frontends if pod.name in known}

@@ -56,6 +56,8 @@ def entry_of(kind: str, body: Json) -> Entry:
         "metadata": {k: meta[k] for k in _METADATA if k in meta},
     }
     kept |= {part: body[part] for part in _KEPT.get(kind, ()) if part in body}
+    if kind == "Deployment":
+        kept["spec"] = {"replicas": body["spec"]["replicas"]}
     owner = next((ref["uid"] for ref in meta.get("ownerReferences", []) if ref.get("controller")), None)
     if kind in (KIND, "Pod"):
         return Entry(kept, int(meta["resourceVersion"]), owner, "", False)
@@ -70,6 +72,10 @@ class Store:
     def group(self, key: Key) -> dict[tuple[str, str], Entry]:
         """A resource and its objects, by kind and name."""
         return self._groups.get(key, {})
+
+    def resources(self) -> list[Json]:
+        entries = (group.get((KIND, key.name)) for key, group in list(self._groups.items()))
+        return [entry.body for entry in entries if entry]
 
     def put(self, kind: str, body: Json, own_write: bool = False) -> None:
         key, slot = _place(kind, body)

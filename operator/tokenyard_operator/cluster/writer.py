@@ -1,13 +1,14 @@
 """Makes one resource's objects what the plan says, and writes nothing when they already are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 
 from tokenyard_api.resource import KIND, InferenceDeployment
+from tokenyard_operator import link
 from tokenyard_operator.cluster import drift
 from tokenyard_operator.cluster.api import Api, ApiFailure
 from tokenyard_operator.cluster.store import Entry, Key, Store, entry_of
 from tokenyard_operator.decide.troubles import Trouble, refusal
-from tokenyard_operator.link import link_secret
 from tokenyard_operator.render.names import Json, digest, link_secret_name, metadata, pull_secret_name
 
 
@@ -36,12 +37,32 @@ class Writer:
         await self._prune(wanted | {("Deployment", name) for name in untouched})
         return next(iter(refusals), None)
 
-    async def keep_secrets(self, resource: InferenceDeployment, shared_pull: Json | None) -> None:
-        """Makes the link's Secret if there is none, and keeps a copy of the chart's pull Secret."""
-        if await self._fetch_own("Secret", link_secret_name(resource)) is None:
-            await self._api.create(link_secret(resource))
-        if shared_pull is None:
-            return
+    async def annotate_pods(self, notes: Mapping[str, Mapping[str, str]]) -> None:
+        for name, wanted in notes.items():
+            pod = self._store.group(self._key).get(("Pod", name))
+            if pod and not wanted.items() <= pod.body["metadata"].get("annotations", {}).items():
+                try:
+                    written = await self._api.patch(pod.body, {"metadata": {"annotations": dict(wanted)}})
+                except ApiFailure as failure:
+                    if failure.status != HTTPStatus.NOT_FOUND:
+                        raise
+                else:
+                    # A deletion that the watch has told of meanwhile must not be undone.
+                    if ("Pod", name) in self._store.group(self._key):
+                        self._store.put("Pod", written)
+
+    async def keep_link_secret(self, resource: InferenceDeployment, now: float) -> bool:
+        """Makes it if there is none, and takes a renewal a step further. False while one is under way."""
+        secret = await self._fetch_own("Secret", link_secret_name(resource))
+        if secret is None:
+            secret = await self._api.create(link.link_secret(resource))
+        elif changes := link.renewal_step(resource, secret, now):
+            secret = await self._api.patch(secret, changes)
+            note = {link.STEP: secret["metadata"]["annotations"][link.STEP]}
+            await self.annotate_pods({n: note for kind, n in self._store.group(self._key) if kind == "Pod"})
+        return link.is_renewed(resource, secret)
+
+    async def copy_pull_secret(self, resource: InferenceDeployment, shared_pull: Json) -> None:
         name = pull_secret_name(resource)
         copy = await self._fetch_own("Secret", name)
         if copy is None or copy.get("data") != shared_pull["data"]:

@@ -41,6 +41,14 @@ class Pod:
         return self.alive and self.phase == "Pending" and bool(self.containers)
 
 
+class Sizing(NamedTuple):
+    """Of an autoscaled pool."""
+
+    replicas: int
+    # While it shrinks: the requests at each worker.
+    requests: dict[str, int]
+
+
 class Polled(NamedTuple):
     secret_troubles: dict[Need, Trouble]
     # The pull secrets of each role's ServiceAccount.
@@ -58,6 +66,7 @@ class Observed:
     pods: list[Pod] = field(default_factory=list)
     # The objects that the resource owns.
     objects: list[Json] = field(default_factory=list)
+    sizes: dict[Role, Sizing] = field(default_factory=dict)
 
     def pods_of(self, role: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role == role]

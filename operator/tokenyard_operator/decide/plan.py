@@ -3,15 +3,20 @@
 from typing import NamedTuple
 
 from tokenyard_api.options import PoolName
-from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.decide.observed import Observed
+from tokenyard_operator.decide.revisions import Verdict
 from tokenyard_operator.decide.rollout import Rollout, roll_out
 from tokenyard_operator.render import surroundings
+from tokenyard_operator.render.adapters import adapter_list
 from tokenyard_operator.render.config import commit_key, config_map
-from tokenyard_operator.render.deployments import deployment
-from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, roles
+from tokenyard_operator.render.deployments import deployment, first_replicas
+from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, digest
 from tokenyard_operator.render.preflight import preflight_pod
 from tokenyard_operator.settings import Settings
+
+_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+_ADAPTERS = f"{GROUP}/adapters"
 
 
 class Plan(NamedTuple):
@@ -20,6 +25,10 @@ class Plan(NamedTuple):
     untouched: list[str]
     rollouts: dict[Role, Rollout]
     commit: str | None
+    replicas: dict[Role, int]
+    # Annotations by pod, to be written before the objects and after them.
+    costs: dict[str, dict[str, str]]
+    nudges: dict[str, dict[str, str]]
 
 
 def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) -> Plan:
@@ -33,18 +42,43 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
     known = _pin_commit(resource, list(pools.values()), observed)
     templates = [revision.template for rollout in pools.values() for revision in rollout.revisions]
     objects = [*surroundings(resource, settings), config_map(resource, settings, templates, known)]
+    replicas = {role: _replicas(resource, rollout, observed) for role, rollout in rollouts.items()}
     untouched: list[str] = []
     for role, rollout in rollouts.items():
         objects += [revision.record(resource, role) for revision in rollout.revisions]
         if rollout.running:
-            objects.append(
-                deployment(resource, role, rollout.running.template, _awaits_dns(resource, rollout, observed))
-            )
+            waits = _awaits_dns(rollout, replicas[role], observed)
+            objects.append(deployment(resource, role, rollout.running.template, replicas[role], waits))
         else:
             untouched += [body["metadata"]["name"] for body in observed.find("Deployment", role)]
     for name, rollout in pools.items():
-        objects += _preflight(resource, name, rollout, observed)
-    return Plan(objects, untouched, rollouts, known.get(commit_key(resource.spec)))
+        objects += _preflight(resource, name, settings, rollout, observed)
+    commit = known.get(commit_key(resource.spec))
+    return Plan(objects, untouched, rollouts, commit, replicas, _costs(observed), _nudges(resource, observed))
+
+
+def _replicas(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> int:
+    """An edit to an idle deployment gets a pod, so that a fault shows now and not with the next request."""
+    if (sizing := observed.sizes.get(rollout.role)) is None:
+        return first_replicas(resource, rollout.role)
+    untried = rollout.running is None or rollout.running.verdict != Verdict.WORKING
+    return max(sizing.replicas, int(untried))
+
+
+def _costs(observed: Observed) -> dict[str, dict[str, str]]:
+    """A ReplicaSet removes the pods with the lowest first."""
+    return {
+        pod.name: {_DELETION_COST: str(sizing.requests.get(pod.name, 0))}
+        for role, sizing in observed.sizes.items()
+        for pod in observed.pods_of(role)
+        if sizing.requests and pod.alive
+    }
+
+
+def _nudges(resource: InferenceDeployment, observed: Observed) -> dict[str, dict[str, str]]:
+    """Any change to a pod makes the kubelet refresh its list of adapters now, and not within a minute."""
+    note = {_ADAPTERS: digest(adapter_list(resource.spec))}
+    return {pod.name: note for pod in observed.pods if pod.alive and resource.spec.capabilities.lora}
 
 
 def _pin_commit(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> dict[str, str]:
@@ -56,7 +90,7 @@ def _pin_commit(resource: InferenceDeployment, pools: list[Rollout], observed: O
     return known
 
 
-def _awaits_dns(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> bool:
+def _awaits_dns(rollout: Rollout, wanted: int, observed: Observed) -> bool:
     """Whether old workers are to be replaced by some that the frontends cannot all reach yet.
 
     The wait is a field of the Deployment, so a rollout stays safe while the operator is down.
@@ -65,18 +99,17 @@ def _awaits_dns(resource: InferenceDeployment, rollout: Rollout, observed: Obser
         return False
     alive = [pod for pod in observed.pods_of(rollout.role) if pod.alive]
     new = [pod for pod in alive if pod.revision == rollout.running.id]
-    wanted = roles(resource.spec)[rollout.role].replicas
     # A `kubectl rollout restart` shows only as one pod too many.
     replacing = len(alive) > min(len(new), wanted)
     return replacing and not (len(new) >= wanted and all(map(observed.routed_by_all, new)))
 
 
 def _preflight(
-    resource: InferenceDeployment, pool: PoolName, rollout: Rollout, observed: Observed
+    resource: InferenceDeployment, pool: PoolName, settings: Settings, rollout: Rollout, observed: Observed
 ) -> list[Json]:
     if not rollout.in_preflight or rollout.target is None:
         return []
     # One that was evicted is left out, so that it is deleted and then made anew.
     if any(p.phase == "Failed" and p.revision == rollout.target.id for p in observed.pods_of(PREFLIGHT)):
         return []
-    return [preflight_pod(resource, pool, rollout.target.id, rollout.target.template)]
+    return [preflight_pod(resource, pool, settings, rollout.target.id, rollout.target.template)]

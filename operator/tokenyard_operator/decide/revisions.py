@@ -11,6 +11,7 @@ from typing import Self
 
 from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.decide.troubles import Trouble
+from tokenyard_operator.render.frontend import wait_for_worker
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import FRONTEND, REVISION, Json, Role, digest, metadata, name_of
 
@@ -84,9 +85,10 @@ def inputs_of(resource: InferenceDeployment, role: Role) -> str:
     if role == FRONTEND:
         rest = [omit(role, "replicas", "service"), omit("credentials", "huggingFace", "objectStore")]
         rest += [pick("mediaHosts")] if "mediaHosts" in spec else []
+        rest += [{"wakes": wait_for_worker(resource.spec)}] if resource.spec.scales_to_zero else []
     else:
         rest = [
-            omit(role, "replicas", "rollout"),
+            omit(role, "replicas", "autoscaling", "rollout"),
             omit("credentials", "apiKeys"),
             pick("revision", "engine", "cache"),
         ]

@@ -1,42 +1,23 @@
 """The status. All of it is written from here, and none of it is remembered except transition times."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple, Self
 
-import msgspec
-
-from tokenyard_api import reports
-from tokenyard_api.capabilities import CAPABILITIES
 from tokenyard_api.failures import Reason
-from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT
+from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_api.resource.status import Advertised, Condition, PoolStatus, Status
+from tokenyard_api.resource.status import Condition, PoolStatus, Status
+from tokenyard_operator.decide.advertised import adapter_states, adapters_ready, capabilities_met, common
 from tokenyard_operator.decide.diagnosis import progress
+from tokenyard_operator.decide.findings import Finding
 from tokenyard_operator.decide.observed import Observed, condition
 from tokenyard_operator.decide.plan import Plan
 from tokenyard_operator.decide.rollout import Rollout
 from tokenyard_operator.decide.troubles import Cause, Trouble
-from tokenyard_operator.render.names import FRONTEND, Json, roles, selector
+from tokenyard_operator.render.names import FRONTEND, Json, Role, selector
 
 _OF_CREDENTIALS = (Cause.SECRET_MISSING, Cause.REGISTRY_REFUSED, Reason.MODEL_GATED)
-_SCALED_TO_ZERO = "ScaledToZero"
-
-
-class Finding(NamedTuple):
-    """A condition without its type."""
-
-    status: Literal["True", "False", "Unknown"]
-    reason: str
-    message: str
-    # False for what passes by itself.
-    stalls: bool = False
-    is_trouble: bool = False
-
-    @classmethod
-    def of(cls, trouble: Trouble) -> Self:
-        return cls("False", str(trouble.reason), trouble.message, trouble.stalls, is_trouble=True)
+_SCALED_TO_ZERO, _IDLE, _SCALING = "ScaledToZero", "Idle", "Scaling"
 
 
 def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refused: Trouble | None) -> Status:
@@ -44,28 +25,34 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
     pools = [plan.rollouts[name] for name in resource.spec.pools]
     parts = {
         "CredentialsReady": _credentials(plan, observed),
-        "WorkersReady": _worst(_role(resource, rollout, observed) for rollout in pools),
-        "FrontendReady": _role(resource, plan.rollouts[FRONTEND], observed),
-        "CapabilitiesMet": _capabilities(resource, pools, observed),
+        "WorkersReady": _worst(_pool(resource, plan, name, observed) for name in resource.spec.pools),
+        "FrontendReady": _role(plan, FRONTEND, observed),
+        "CapabilitiesMet": capabilities_met(resource, pools, observed),
     }
+    adapters = adapter_states(resource, observed)
+    if resource.spec.capabilities.lora:
+        parts["AdaptersReady"] = adapters_ready(adapters, observed)
     overall = _worst([*([Finding.of(refused)] if refused else []), *parts.values()])
     if overall.status == "True":
-        overall = Finding("True", "Serving", "The current spec is rolled out and serving.")
+        serves = Finding("True", "Serving", "The current spec is rolled out and serving.")
+        overall = parts["WorkersReady"] if parts["WorkersReady"].reason in (_IDLE, _SCALING) else serves
     if resource.spec.paused and not overall.stalls:
         overall = overall._replace(reason="Paused", message=f"spec.paused is set. {overall.message}")
-    findings = _summary(overall) | {"Available": _available(resource, overall, observed)} | parts
+    findings = _summary(overall) | {"Available": _available(resource, parts, overall, observed)} | parts
 
-    counts = [_count(resource, rollout, observed) for rollout in pools]
+    counts = [_count(plan, name, observed) for name in resource.spec.pools]
     serving = [view for pod in observed.pods for view in observed.routed(pod)]
     meta = resource.metadata
+    asleep = Status.model_validate(resource.status if resource.spec.scales_to_zero and not serving else {})
     return Status(
         observed_generation=meta.generation,
         conditions=_conditions(findings, meta.generation, resource.status, observed.now),
         url=f"http://{meta.name}.{meta.namespace}.svc:{HTTP_PORT}/v1",
         commit=plan.commit,
-        engine_version=", ".join(sorted({view.engine_version for view in serving})) or None,
-        capabilities=_common([view.capabilities for view in serving if view.capabilities]),
+        engine_version=", ".join(sorted({view.engine_version for view in serving})) or asleep.engine_version,
+        capabilities=common([v.capabilities for v in serving if v.capabilities]) or asleep.capabilities,
         pools=counts,
+        adapters=adapters,
         replicas=sum(pod.alive for pod in observed.pods_of("workers")),
         ready_workers=f"{sum(c.ready for c in counts)}/{sum(c.desired for c in counts)}",
         selector=",".join(f"{key}={value}" for key, value in selector(resource, "workers").items()),
@@ -96,8 +83,13 @@ def _summary(overall: Finding) -> dict[str, Finding]:
     }
 
 
-def _available(resource: InferenceDeployment, overall: Finding, observed: Observed) -> Finding:
+def _available(
+    resource: InferenceDeployment, parts: dict[str, Finding], overall: Finding, observed: Observed
+) -> Finding:
     serving = {pod.role for pod in observed.pods if pod.ready and observed.routed(pod)}
+    wakes = resource.spec.scales_to_zero and parts["WorkersReady"].status == "True"
+    if "workers" not in serving and wakes and observed.polled.reports:
+        return Finding("True", _IDLE, "A request is held until a worker has started.")
     if "workers" not in serving:
         return Finding("False", overall.reason, "No frontend has a worker to send requests to.")
     if absent := [pool for pool in resource.spec.pools if pool not in serving]:
@@ -113,23 +105,38 @@ def _credentials(plan: Plan, observed: Observed) -> Finding:
     return Finding("True", "SecretsValid", "Every Secret that is named exists and is well formed.")
 
 
-def _count(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> PoolStatus:
+def _count(plan: Plan, role: Role, observed: Observed) -> PoolStatus:
     return PoolStatus(
-        name=rollout.role,
-        desired=roles(resource.spec)[rollout.role].replicas,
-        ready=sum(pod.ready for pod in observed.pods_of(rollout.role)),
-        updated=len(rollout.updated(observed)),
+        name=role,
+        desired=plan.replicas[role],
+        ready=sum(pod.ready for pod in observed.pods_of(role)),
+        updated=len(plan.rollouts[role].updated(observed)),
     )
 
 
-def _role(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> Finding:
+def _pool(resource: InferenceDeployment, plan: Plan, name: PoolName, observed: Observed) -> Finding:
+    """Pods that come and go with the load are no rollout, and leave the deployment ready."""
+    found, rollout = _role(plan, name, observed), plan.rollouts[name]
+    rules, updated = resource.spec.pools[name].autoscaling, rollout.updated(observed)
+    if rules is None or found.status == "True" or found.is_trouble or not rollout.proven:
+        return found
+    outdated = sum(pod.alive for pod in observed.pods_of(name)) > len(updated)
+    if outdated or sum(map(observed.routed_by_all, updated)) < rules.min:
+        return found
+    if plan.replicas[name]:
+        return Finding("True", _SCALING, f"{name} is scaling to {plan.replicas[name]}. {found.message}")
+    return Finding("True", _IDLE, f"{name} has scaled to zero. The next request wakes it.")
+
+
+def _role(plan: Plan, role: Role, observed: Observed) -> Finding:
+    rollout = plan.rollouts[role]
     if rollout.trouble:
         return Finding.of(rollout.trouble)
     if rollout.in_preflight:
         return Finding("False", "Preflight", "A pod without a GPU is checking the change.")
     if rollout.held:
         return Finding("False", "RollingOut", "The frontends change once the new workers are ready.")
-    count, updated = _count(resource, rollout, observed), rollout.updated(observed)
+    count, updated = _count(plan, role, observed), rollout.updated(observed)
     if starting := next((pod for pod in updated if not pod.ready), None):
         return Finding("False", *progress(starting, observed))
     tally = f"{count.updated} of {count.desired} pods of {rollout.role} run the current spec."
@@ -160,33 +167,6 @@ def _is_rolled_out(rollout: Rollout, desired: int, observed: Observed) -> bool:
         for body in observed.find("Deployment", rollout.role)
         if (status := body.get("status"))
     )
-
-
-def _capabilities(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> Finding:
-    views = [view for rollout in pools for pod in rollout.updated(observed) for view in observed.routed(pod)]
-    advertised = [(view, view.capabilities) for view in views if view.capabilities]
-    if not advertised:
-        return Finding("Unknown", "NoWorker", "No worker of the current spec has said what it can do.")
-    for view, has in advertised:
-        for lacking in (c for c in CAPABILITIES if not c.met(resource.spec, has)):
-            asked, got = lacking.value(resource.spec), getattr(has, lacking.advertised_as) or "none"
-            trouble = Trouble(
-                Cause.CAPABILITY_MISSING, f"{lacking.field} is {asked}, but pod {view.name} has {got}"
-            )
-            # Who tokenizes is up to the frontends, which change after the workers.
-            return Finding.of(replace(trouble, stalls=lacking.advertised_as != "tokenizer"))
-    if why := next((view.tokenizer_fallback for view in views if view.tokenizer_fallback), None):
-        return Finding("True", "TokenizerFallback", f"The engine tokenizes: {why}")
-    return Finding("True", "Advertised", "The workers have everything that was asked for.")
-
-
-def _common(advertised: list[reports.Capabilities]) -> Advertised | None:
-    """What they all have."""
-    if not advertised:
-        return None
-    first, *others = map(msgspec.structs.asdict, advertised)
-    agreed = {k: v if all(other[k] == v for other in others) else type(v)() for k, v in first.items()}
-    return Advertised.model_validate(agreed)
 
 
 def _conditions(findings: dict[str, Finding], generation: int, previous: Json, now: float) -> list[Condition]:

@@ -26,6 +26,7 @@ class Cause(StrEnum):
     CONTAINER_FAILED = "ContainerFailed"
     CAPABILITY_MISSING = "CapabilityMissing"
     TRANSFER_FAULT = "TransferFault"
+    ADAPTER_FAILED = "AdapterFailed"
     INVALID_SPEC = "InvalidSpec"
 
 
@@ -46,6 +47,7 @@ ADVICE: dict[str, str] = {
     Cause.CONTAINER_FAILED: "Read the container's log.",
     Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
     Cause.TRANSFER_FAULT: "Workers do its work. Compare the pools' args, and check the network between them.",
+    Cause.ADAPTER_FAILED: "Correct or remove it in spec.adapters. Everything else goes on serving.",
     Cause.INVALID_SPEC: "Correct it, and check that the CRD is this operator's.",
     Reason.MODEL_NOT_FOUND: "Check model and revision. A private model needs credentials.",
     Reason.MODEL_GATED: "Accept its terms on the hub, and give a token in credentials.huggingFace.",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.config import config_map
-from tokenyard_operator.render.deployments import deployment
+from tokenyard_operator.render.deployments import deployment, first_replicas
 from tokenyard_operator.render.frontend import frontend_pod
 from tokenyard_operator.render.names import FRONTEND, Json, Role, roles
 from tokenyard_operator.render.pods import customize
@@ -20,7 +20,7 @@ def render(resource: InferenceDeployment, settings: Settings) -> list[Json]:
     return [
         *surroundings(resource, settings),
         config_map(resource, settings, templates.values(), known={}),
-        *(deployment(resource, role, template) for role, template in templates.items()),
+        *(deployment(resource, role, pod, first_replicas(resource, role)) for role, pod in templates.items()),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The ConfigMap of what engines need to download: pinned commits, and the CA bundle.
+"""The ConfigMap of what engines need to download: pinned commits, adapters, and the CA bundle.
 
 A pod refers to its commit by an optional key, so writing the commit there later restarts nothing.
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render import adapters
 from tokenyard_operator.render.names import Json, config_name, digest, metadata
 from tokenyard_operator.settings import Settings
 
@@ -24,7 +25,8 @@ def config_map(
 ) -> Json:
     """Keeps each of the `known` entries for as long as one of the pod templates refers to it."""
     text = json.dumps(list(templates))
-    data = {**known, CA_BUNDLE: settings.ca_bundle} if settings.ca_bundle else known
+    data = {**known, adapters.ENTRY: adapters.adapter_list(resource.spec)}
+    data |= {CA_BUNDLE: settings.ca_bundle} if settings.ca_bundle else {}
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",

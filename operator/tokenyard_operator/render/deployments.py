@@ -13,7 +13,15 @@ def replaces(resource: InferenceDeployment, role: Role) -> bool:
     return isinstance(part, Pool) and part.rollout == "Replace"
 
 
-def deployment(resource: InferenceDeployment, role: Role, template: Json, await_dns: bool = False) -> Json:
+def first_replicas(resource: InferenceDeployment, role: Role) -> int:
+    """Even a pool that may scale to zero starts with a pod, which shows that it works."""
+    part = roles(resource.spec)[role]
+    return max(1, part.autoscaling.min) if isinstance(part, Pool) and part.autoscaling else part.replicas
+
+
+def deployment(
+    resource: InferenceDeployment, role: Role, template: Json, replicas: int, await_dns: bool = False
+) -> Json:
     """With `await_dns`, an old pod stays until frontends are sure to know the one that replaces it."""
     surge, unavailable = (0, 1) if replaces(resource, role) else ("25%", 0)
     return {
@@ -21,7 +29,7 @@ def deployment(resource: InferenceDeployment, role: Role, template: Json, await_
         "kind": "Deployment",
         "metadata": metadata(resource, name_of(resource, role), role),
         "spec": {
-            "replicas": roles(resource.spec)[role].replicas,
+            "replicas": replicas,
             "selector": {"matchLabels": selector(resource, role)},
             "strategy": {
                 "type": "RollingUpdate",

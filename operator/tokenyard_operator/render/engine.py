@@ -1,5 +1,6 @@
 """The commands of a worker pod: its engine server's, and its sidecar's."""
 
+import json
 import re
 from math import ceil, prod
 
@@ -15,9 +16,11 @@ from tokenyard_api.options import (
 )
 from tokenyard_api.resource.schema import seconds
 from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render.adapters import adapter_file
 from tokenyard_operator.render.downloads import model_location
 from tokenyard_operator.render.pods import LINK_TLS
 from tokenyard_operator.render.transfers import transfer_flags
+from tokenyard_operator.settings import Settings
 
 # The stock image has the binary inside the Python package, and knows nothing of a pinned commit.
 _START_VLLM_RS = """\
@@ -29,11 +32,17 @@ if commit := os.environ.get("TOKENYARD_COMMIT"):
 os.environ["VLLM_RS_PYTHON"] = sys.executable
 os.execv(binary, [binary, *words])
 """
+KV_EVENTS_SOCKET = "ipc://@tokenyard-kv"
+KV_EVENTS_FLAG = "--kv-events-config=" + json.dumps(
+    {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": KV_EVENTS_SOCKET}
+)
+# With data parallelism, vLLM cannot give each rank such a socket.
+_OWN_KV_EVENTS = re.compile(r"--kv[-_]events[-_]config|--data[-_]parallel|-dp\b")
 _FLAG_AND_VALUE = re.compile(r"--?[A-Za-z][-\w.]*\s+\S")
 _PARALLELISM = re.compile(r"(?:^| )(?:--([tpd])[a-z]+[-_]parallel[-_]size|-([tpd])p)[ =](\d+)")
 
 
-def engine_command(spec: Spec, name: PoolName, preflight: bool = False) -> list[str]:
+def engine_command(spec: Spec, name: PoolName, settings: Settings, preflight: bool = False) -> list[str]:
     if spec.engine.server == "vllm-rs":
         # It has no way to check its flags without starting.
         words = ["serve", model_location(spec), *(["--help"] if preflight else _vllm_rs_flags(spec, name))]
@@ -42,11 +51,13 @@ def engine_command(spec: Spec, name: PoolName, preflight: bool = False) -> list[
     options = process(
         model=model_location(spec),
         revision=spec.revision,
-        served_name=spec.served_name or spec.model,
+        served_name=spec.name,
         preflight=preflight,
         **options_for(process, spec),
     )
-    return [*options.command(), "--", *_engine_flags(spec, name)]
+    collector = settings.tracing.endpoint if process is BridgeOptions else ""
+    tracing = [f"--otlp-traces-endpoint={collector}"] if collector else []
+    return [*options.command(), "--", *tracing, *_engine_flags(spec, name)]
 
 
 def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
@@ -55,6 +66,7 @@ def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
         pool=name,
         engine_server=spec.engine.server,
         link_tls=LINK_TLS,
+        adapters=adapter_file(spec),
         startup_timeout=seconds(spec.engine.startup_timeout),
         model=model_location(spec) if stock else None,
         revision=spec.revision if stock else None,
@@ -85,13 +97,15 @@ def _tensor_parallelism(gpus: int, args: list[str]) -> list[str]:
 
 
 def _vllm_rs_flags(spec: Spec, name: PoolName) -> list[str]:
+    flags = _engine_flags(spec, name)
     return [
         "--host=127.0.0.1",
         f"--grpc-port={ENGINE_PORT}",
         f"--port={ENGINE_HTTP_PORT}",
-        f"--served-model-name={spec.served_name or spec.model}",
+        f"--served-model-name={spec.name}",
         *([f"--revision={spec.revision}"] if spec.revision else []),
         f"--engine-ready-timeout-secs={ceil(seconds(spec.engine.startup_timeout))}",
         "--scheduling-policy=priority",
-        *_engine_flags(spec, name),
+        *([] if any(map(_OWN_KV_EVENTS.match, flags)) else [KV_EVENTS_FLAG]),
+        *flags,
     ]

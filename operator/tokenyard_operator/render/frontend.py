@@ -6,6 +6,8 @@ from tokenyard_api.capabilities import options_for
 from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT, FrontendOptions
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.schema import seconds, size_in_bytes
+from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render.adapters import adapter_file, adapter_mounts, adapter_volumes
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import FRONTEND, Json, name_of
 from tokenyard_operator.render.pods import LINK_MOUNT, LINK_TLS, container, pod, probe
@@ -17,8 +19,8 @@ _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 
 
 def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
-    spec, options = resource.spec, _options(resource)
-    mounts, volumes = [LINK_MOUNT], []
+    spec, options = resource.spec, _options(resource, settings)
+    mounts, volumes = [LINK_MOUNT, *adapter_mounts(spec)], adapter_volumes(resource)
     if keys := spec.credentials.api_keys:
         mounts.append({"name": "api-keys", "mountPath": API_KEYS, "readOnly": True})
         # Without the Secret the folder is empty, and no key opens the door.
@@ -45,15 +47,25 @@ def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
     return pod(resource, FRONTEND, settings, FRONTEND, parts)
 
 
-def _options(resource: InferenceDeployment) -> FrontendOptions:
+def wait_for_worker(spec: Spec) -> float:
+    """By default, a request that wakes a deployment is held for as long as its engine may take to start."""
+    chosen = seconds(spec.frontend.limits.wait_for_worker)
+    wakes = spec.scales_to_zero and chosen == FrontendOptions.wait_for_worker
+    return chosen + seconds(spec.engine.startup_timeout) if wakes else chosen
+
+
+def _options(resource: InferenceDeployment, settings: Settings) -> FrontendOptions:
     spec, limits = resource.spec, resource.spec.frontend.limits
     return FrontendOptions(
-        served_name=spec.served_name or spec.model,
+        served_name=spec.name,
         workers=tuple(f"{name_of(resource, pool)}:{LINK_PORT}" for pool in spec.pools),
         link_tls=LINK_TLS,
         api_keys=API_KEYS if spec.credentials.api_keys else None,
         queue=limits.queue,
-        wait_for_worker=seconds(limits.wait_for_worker),
+        wait_for_worker=wait_for_worker(spec),
+        scales_to_zero=spec.scales_to_zero,
+        adapters=adapter_file(spec),
+        otlp_endpoint=settings.tracing.endpoint or None,
         body_size=size_in_bytes(limits.body_size),
         body_timeout=seconds(limits.body_timeout),
         nesting=limits.nesting,

@@ -1,6 +1,6 @@
 """NetworkPolicies and PodDisruptionBudgets."""
 
-from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT
+from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT, SIDECAR_STATUS_PORT
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.names import FRONTEND, Json, Role, metadata, name_of, selector
 from tokenyard_operator.render.transfers import FIRST_PORT, LAST_PORT, disaggregated
@@ -8,20 +8,16 @@ from tokenyard_operator.settings import Settings
 
 
 def network_policy(resource: InferenceDeployment, role: Role, settings: Settings) -> Json:
+    scrapers = settings.monitoring.namespaces
     ingress: list[Json]
     if role == FRONTEND:
-        home = {"kubernetes.io/metadata.name": settings.operator_namespace}
-        ingress = [
-            {"ports": [{"port": HTTP_PORT}]},
-            {
-                "ports": [{"port": FRONTEND_STATUS_PORT}],
-                "from": [{"namespaceSelector": {"matchLabels": home}}],
-            },
-        ]
+        readers = [settings.operator_namespace, *scrapers]
+        ingress = [{"ports": [{"port": HTTP_PORT}]}, _from_namespaces(FRONTEND_STATUS_PORT, readers)]
     else:
-        # The sidecar's status port, which can start a drain, stays closed. The kubelet is always let in.
         frontends = {"podSelector": {"matchLabels": selector(resource, FRONTEND)}}
         ingress = [{"ports": [{"port": LINK_PORT}], "from": [frontends]}]
+        # The kubelet is always let in.
+        ingress += [_from_namespaces(SIDECAR_STATUS_PORT, scrapers)] if scrapers else []
         if disaggregated(resource.spec):
             peers = [{"podSelector": {"matchLabels": selector(resource, p)}} for p in resource.spec.pools]
             ingress.append({"ports": [{"port": FIRST_PORT, "endPort": LAST_PORT}], "from": peers})
@@ -35,6 +31,11 @@ def network_policy(resource: InferenceDeployment, role: Role, settings: Settings
             "ingress": ingress,
         },
     }
+
+
+def _from_namespaces(port: int, names: list[str]) -> Json:
+    peers = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}} for name in names]
+    return {"ports": [{"port": port}], "from": peers}
 
 
 def disruption_budget(resource: InferenceDeployment, role: Role) -> Json:

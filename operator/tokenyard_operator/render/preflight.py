@@ -7,6 +7,7 @@ from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import PREFLIGHT, REVISION, Json, metadata, name_of, selector
 from tokenyard_operator.render.pods import literal, variables
 from tokenyard_operator.render.worker import ENGINE, SIDECAR
+from tokenyard_operator.settings import Settings
 
 # It must fit beside the worker that it is to replace, and under a quota that demands limits.
 _RESOURCES = {
@@ -19,10 +20,12 @@ _RUNS_ONCE = dict.fromkeys(
 )
 
 
-def preflight_pod(resource: InferenceDeployment, pool: PoolName, revision: str, template: Json) -> Json:
+def preflight_pod(
+    resource: InferenceDeployment, pool: PoolName, settings: Settings, revision: str, template: Json
+) -> Json:
     engine = {
         "name": ENGINE,
-        "command": [literal(w) for w in engine_command(resource.spec, pool, True)],
+        "command": [literal(w) for w in engine_command(resource.spec, pool, settings, preflight=True)],
         "env": variables({"NVIDIA_VISIBLE_DEVICES": "void"}),
         "resources": _RESOURCES,
     }

@@ -6,6 +6,7 @@ from tokenyard_api import cpu
 from tokenyard_api.options import LINK_PORT, SIDECAR_STATUS_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render.adapters import adapter_mounts, adapter_volumes
 from tokenyard_operator.render.downloads import CACHE, Access, downloading, storage
 from tokenyard_operator.render.engine import engine_command, sidecar_options
 from tokenyard_operator.render.merge import merge
@@ -40,7 +41,7 @@ def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings
     parts: Json = {
         "initContainers": [_sidecar(spec, name, settings, files)],
         "containers": [_engine(spec, name, settings, files, downloads)],
-        "volumes": [shared_memory, *files.volumes, *downloads.volumes],
+        "volumes": [shared_memory, *files.volumes, *downloads.volumes, *adapter_volumes(resource)],
         "terminationGracePeriodSeconds": ceil(sidecar_options(spec, name).drain_timeout) + 30,
     }
     if pool.gpus:
@@ -52,6 +53,7 @@ def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> J
     # vllm-rs does not describe its model, so its sidecar reads the files.
     stock = spec.engine.server == "vllm-rs"
     mounts = [LINK_MOUNT, *(mount | {"readOnly": True} for mount in files.mounts if stock)]
+    mounts += adapter_mounts(spec)
     sidecar = container(SIDECAR, settings.images.light, sidecar_options(spec, name).command(), mounts) | {
         "restartPolicy": "Always",
         "ports": [
@@ -71,8 +73,10 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
     mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *files.mounts, *downloads.mounts]
     # The vLLM image asks NVIDIA's runtime for every GPU of the node, unless told otherwise.
     on_cpu = {} if pool.gpus else cpu.ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"}
-    engine = container(ENGINE, image, engine_command(spec, name), mounts) | {
-        "env": [*variables(_ANY_USER | on_cpu), *files.env, *downloads.env, *transfer_variables(spec, name)],
+    traced = {"OTEL_SERVICE_NAME": "tokenyard-engine"} if settings.tracing.endpoint else {}
+    own = variables(_ANY_USER | on_cpu | traced)
+    engine = container(ENGINE, image, engine_command(spec, name, settings), mounts) | {
+        "env": [*own, *files.env, *downloads.env, *transfer_variables(spec, name)],
         "resources": pool.resources.model_dump(exclude_defaults=True),
         "readinessProbe": probe("/engine/ready", SIDECAR_STATUS_PORT, period=2, failures=2),
         # It passes while the model loads, and is patient enough to outlast a restart of the sidecar.

@@ -1,5 +1,6 @@
 """LoRA adapters, kept in vLLM's own registry so that its HTTP handlers know them too."""
 
+from asyncio import to_thread
 from typing import Any
 
 from grpc import StatusCode
@@ -8,6 +9,7 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.control_pb2 import LoraAdapter
 from tokenyard_worker.bridge import internals as vllm
 from tokenyard_worker.bridge.errors import checked
+from tokenyard_worker.bridge.hub import find_adapter
 
 
 class VllmAdapters:
@@ -22,11 +24,9 @@ class VllmAdapters:
     async def load(self, name: str, source: str) -> LoraAdapter:
         if name in self._models.lora_requests or self._models.is_base_model(name):
             raise WorkerError(StatusCode.ALREADY_EXISTS, f"The name `{name}` is taken.", "lora_name")
-        checked(
-            await self._models.load_lora_adapter(
-                vllm.LoadLoRAAdapterRequest(lora_name=name, lora_path=source)
-            )
-        )
+        # The engine core would download it too, and hold up every stream meanwhile.
+        request = vllm.LoadLoRAAdapterRequest(lora_name=name, lora_path=await to_thread(find_adapter, source))
+        checked(await self._models.load_lora_adapter(request))
         return self._describe(name)
 
     async def unload(self, name: str) -> LoraAdapter:

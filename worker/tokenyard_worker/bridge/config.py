@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -68,7 +69,7 @@ def check_model(args: argparse.Namespace) -> None:
         _check_parsers(args, _engine_args(args).create_model_config())
 
 
-def engine_config(args: argparse.Namespace) -> Any:
+def engine_config(args: argparse.Namespace, listen: str) -> Any:
     with blaming_flags():
         config = _engine_args(args).create_engine_config(vllm.UsageContext.OPENAI_API_SERVER)
         _check_parsers(args, config.model_config)
@@ -77,7 +78,19 @@ def engine_config(args: argparse.Namespace) -> Any:
     scheduling.scheduler_cls = (
         scheduling.scheduler_cls or RESUMING_SCHEDULERS[bool(scheduling.async_scheduling)]
     )
+    caches = config.cache_config.enable_prefix_caching and config.model_config.runner_type == "generate"
+    if caches and config.kv_events_config is None and config.parallel_config.data_parallel_size == 1:
+        config.kv_events_config = vllm.KVEventsConfig(
+            enable_kv_cache_events=True, publisher="zmq", endpoint=_events_endpoint(listen)
+        )
     return config
+
+
+def _events_endpoint(listen: str) -> str:
+    """The events hold prompts, so they are no easier to reach than the server is."""
+    if listen.startswith("unix:"):
+        return f"ipc://{listen.removeprefix('unix:')}.kv"
+    return f"ipc://@tokenyard-kv-{uuid.uuid4().hex}"
 
 
 def _defaults(options: BridgeOptions) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finds the model and its commit. This needs no vLLM, so a wrong name fails within a second or two."""
+"""Finds the model, its commit and its adapters. This needs no vLLM, so a wrong name fails quickly."""
 
 import argparse
 import os
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, ResolvedRevision, constants, errors
+from grpc import StatusCode
+from huggingface_hub import HfApi, ResolvedRevision, constants, errors, snapshot_download
 
+from tokenyard_api.errors import WorkerError
 from tokenyard_api.failures import EngineFailure, Reason
 from tokenyard_api.options import BridgeOptions
 
@@ -32,6 +34,19 @@ def find_model(options: BridgeOptions, flags: Sequence[str]) -> ResolvedRevision
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         raise _failure(error, model, revision) from None
     return ResolvedRevision(resolved=commit, initial=given.revision, repo_id=model, repo_type="model")
+
+
+def find_adapter(source: str) -> str:
+    """The folder of a path, or of NAME[@REVISION] on the hub."""
+    folder, (name, _, revision) = source, source.partition("@")
+    if not (source.startswith("/") or Path(source).exists()):
+        try:
+            folder = snapshot_download(name, revision=revision or None, allow_patterns="adapter_*")
+        except (OSError, ValueError) as error:
+            raise WorkerError(StatusCode.NOT_FOUND, _failure(error, name, revision).line) from None
+    if not Path(folder, "adapter_config.json").is_file():
+        raise WorkerError(StatusCode.NOT_FOUND, f"There is no adapter_config.json in {source}.")
+    return folder
 
 
 def downloaded_bytes(model: str, download_dir: str | None) -> int:

@@ -4,6 +4,7 @@
 """
 
 from vllm import PoolingParams, SamplingParams
+from vllm.config import KVEventsConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import (
     init_parser_plugin,
@@ -52,6 +53,7 @@ __all__ = [
     "FlexibleArgumentParser",
     "HfRenderer",
     "IncrementalDetokenizer",
+    "KVEventsConfig",
     "KvHintAction",
     "KvHintsEnvelope",
     "LoadLoRAAdapterRequest",

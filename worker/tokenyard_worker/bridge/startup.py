@@ -43,7 +43,7 @@ async def start(
     from tokenyard_worker.bridge.load import LoadMeter
 
     args = await step("reading the flags", parse_flags, options, flags, revision)
-    config = await step("reading the model's configuration", engine_config, args)
+    config = await step("reading the model's configuration", engine_config, args, options.listen)
     if revision and config.parallel_config.data_parallel_size_local:
         loader = vllm.get_model_loader(config.load_config)
         download = step("downloading the weights", loader.download_model, config.model_config)

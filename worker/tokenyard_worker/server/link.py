@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import WorkerError
+from tokenyard_api.logs import RequestLog
 from tokenyard_api.stubs import link_pb2 as pb
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
 from tokenyard_api.stubs.link_pb2_grpc import LinkServicer
@@ -18,6 +19,7 @@ from tokenyard_worker.server.host import Context, Host, in_background
 from tokenyard_worker.server.jobs import invalid, job_for_start, unsupported
 
 logger = logging.getLogger(__name__)
+_requests = RequestLog("tokenyard_worker.requests")
 # What the outputs of one Step may take. The rest of a message is for the plain tokens.
 OUTPUT_BYTES = MAX_MESSAGE_BYTES * 3 // 4
 
@@ -110,6 +112,8 @@ class Call:
         async for command in commands:
             for start in command.starts:
                 await self._start(start)
+            if command.starts:
+                _requests.info("Started", request_ids=[start.request.request_id for start in command.starts])
             if aborted := [self.open.pop(number).job_id for number in command.aborts if number in self.open]:
                 await self.engine.abort(aborted)
 
@@ -174,6 +178,8 @@ class LinkService(LinkServicer):
 
     async def Forward(self, request: pb.HttpRequest, context: Context) -> None:
         async with self._host.call(context) as engine, aclosing(engine.forward(request)) as replies:
+            if request.method == "POST":
+                _requests.info("Started", request_ids=[request.headers.get("x-request-id", "")])
             async for reply in replies:
                 await context.write(reply)
 

@@ -8,6 +8,7 @@ from grpc.aio import AioRpcError
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.control_pb2 import ServerInfo
+from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 from tokenyard_api.stubs.link_pb2 import Activity, Commands, Error, Output
 
 LINK = "/tokenyard.v1.Link/"
@@ -37,6 +38,8 @@ class Connection(Protocol):
 
 
 class EngineServer(Protocol):
+    control: ControlStub
+
     async def observe(self) -> Observation: ...
 
     def connect(self) -> Connection: ...

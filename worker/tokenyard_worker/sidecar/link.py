@@ -1,17 +1,19 @@
-"""The gRPC server that frontends talk to: `Worker.Watch`, and every method of `Link`."""
+"""The gRPC server that frontends talk to: `Worker`, and every method of `Link`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc.aio import ServicerContext
 
 from tokenyard_api.connections import SERVER_OPTIONS, link_server_credentials
 from tokenyard_api.errors import WorkerError
-from tokenyard_api.stubs.link_pb2 import Commands, Start, Step, WorkerState
+from tokenyard_api.logs import RequestLog
+from tokenyard_api.stubs.link_pb2 import CacheChange, Commands, HttpRequest, Start, Step, WorkerState
 from tokenyard_worker import native
 from tokenyard_worker.sidecar import metrics
 from tokenyard_worker.sidecar.engine import (
@@ -28,6 +30,7 @@ Context = ServicerContext[Any, Any]
 
 # Frontends are promised a state every second.
 _HEARTBEAT = 0.8
+_requests = RequestLog("tokenyard_worker.requests")
 
 
 async def serve_link(worker: Worker) -> grpc.aio.Server:
@@ -49,6 +52,12 @@ def _require_ready(state: WorkerState) -> None:
         raise unavailable(f"Worker {state.name} is {phase_name(state.phase)}. {state.detail}".rstrip())
 
 
+def _request_id(forwarded: bytes) -> str:
+    with suppress(DecodeError):
+        return HttpRequest.FromString(forwarded).headers.get("x-request-id", "")
+    return ""
+
+
 class _Link(grpc.GenericRpcHandler):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -56,6 +65,10 @@ class _Link(grpc.GenericRpcHandler):
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         if details.method == "/tokenyard.v1.Worker/Watch":
             return grpc.unary_stream_rpc_method_handler(self._watch, None, WorkerState.SerializeToString)
+        if details.method == "/tokenyard.v1.Worker/WatchCache":
+            return grpc.unary_stream_rpc_method_handler(
+                self._watch_cache, None, CacheChange.SerializeToString
+            )
         if details.method == LINK + "Connect":
             return grpc.stream_stream_rpc_method_handler(self._connect, Commands.FromString)
         if details.method.startswith(LINK):
@@ -67,6 +80,11 @@ class _Link(grpc.GenericRpcHandler):
         while True:
             await context.write(state)
             state = await self._worker.next_state(_HEARTBEAT, after=state)
+
+    async def _watch_cache(self, _: bytes, context: Context) -> None:
+        async with aclosing(self._worker.cache.changes()) as changes:
+            async for change in changes:
+                await context.write(change)
 
     async def _connect(self, commands: AsyncIterator[Commands], context: Context) -> None:
         async with self._admitted(context):
@@ -85,6 +103,8 @@ class _Link(grpc.GenericRpcHandler):
 
     async def _pass_replies(self, method: str, request: bytes, context: Context) -> None:
         self._worker.open_calls += 1
+        if method == LINK + "Forward":
+            _requests.info("Relayed", request_ids=[_request_id(request)])
         try:
             async with aclosing(self._worker.engine.call(method, request)) as replies:
                 async for reply in replies:
@@ -133,6 +153,8 @@ class _StreamRelay:
             self._worker.messages += 1
             refusals = self._remove_refused(commands)
             await self._connection.send(commands)
+            if commands.starts:
+                _requests.info("Relayed", request_ids=[start.request.request_id for start in commands.starts])
             if refusals.outputs:
                 await self._write(refusals.SerializeToString())
 
@@ -159,3 +181,4 @@ class _StreamRelay:
         _require_ready(state)
         if start.native_sampling and not state.capabilities.native_generate:
             (native.lower if state.pool == "workers" else native.lower_to_one_token)(start)
+        self._worker.cache.mirror.expect(start.request)

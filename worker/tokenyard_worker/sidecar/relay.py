@@ -43,6 +43,7 @@ class RelayedEngine:
     def __init__(self, address: str) -> None:
         self._channels = ChannelPool(address)
         self._engine = EngineStub(self._channels.urgent)
+        self.control = ControlStub(self._channels.urgent)
         self._latest = Observation(Activity(), ServerInfo())
 
     async def observe(self) -> Observation:
@@ -52,8 +53,7 @@ class RelayedEngine:
         elif self._latest.activity.ready and activity.instance == self._latest.activity.instance:
             server = self._latest.server
         else:
-            control = ControlStub(self._channels.urgent)
-            server = await control.GetServerInfo(GetServerInfoRequest(), timeout=ATTEMPT_TIMEOUT)
+            server = await self.control.GetServerInfo(GetServerInfoRequest(), timeout=ATTEMPT_TIMEOUT)
         self._latest = Observation(activity, server)
         return self._latest
 

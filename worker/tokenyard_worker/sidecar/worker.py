@@ -15,6 +15,8 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.options import SidecarOptions
 from tokenyard_api.stubs.link_pb2 import WorkerState
 from tokenyard_worker.sidecar import metrics, probe
+from tokenyard_worker.sidecar.adapters import AdapterKeeper
+from tokenyard_worker.sidecar.cache.feed import CacheFeed
 from tokenyard_worker.sidecar.engine import CALL_ERRORS, EngineServer, engine_lost, unavailable
 from tokenyard_worker.sidecar.health import Health, Verdict
 
@@ -44,10 +46,16 @@ class Worker:
         self.handover: asyncio.Future[WorkerError] = asyncio.Future()
         # Kept by the link: messages relayed so far, and open calls other than Connect.
         self.messages = self.open_calls = 0
+        self.cache = CacheFeed(engine.control)
+        # These last as long as one instance of the engine does.
+        self._instance, self._duties = "", list[asyncio.Task[None]]()
+        self._adapters: AdapterKeeper | None = None
         self._publish()
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_looking(), self._keep_probing())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_probing())
+            await self._keep_looking(tasks)
 
     async def next_state(self, timeout: float, after: WorkerState) -> WorkerState:
         if self.state is after:
@@ -91,7 +99,7 @@ class Worker:
         self.handover.set_result(error)
         self.handover = asyncio.Future()
 
-    async def _keep_looking(self) -> None:
+    async def _keep_looking(self, tasks: asyncio.TaskGroup) -> None:
         while True:
             self._look_now.clear()
             try:
@@ -99,10 +107,24 @@ class Worker:
             except CALL_ERRORS:
                 if not await probe.listens(self.options.engine):
                     self._health.not_listening()
+            self._attend_to_instance(tasks)
             self._publish()
             pause = _POLL_WHEN_READY if self.state.phase == WorkerState.READY else _POLL_OTHERWISE
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._look_now.wait(), pause)
+
+    def _attend_to_instance(self, tasks: asyncio.TaskGroup) -> None:
+        seen = self._health.seen
+        if (instance := seen.activity.instance if seen else "") == self._instance:
+            return
+        while self._duties:
+            self._duties.pop().cancel()
+        self._instance, self._adapters = instance, None
+        if seen and instance:
+            self._duties.append(tasks.create_task(self.cache.follow(seen.server.total_kv_blocks)))
+            if self.options.adapters:
+                self._adapters = AdapterKeeper(self.engine.control, self.options.adapters, self._publish)
+                self._duties.append(tasks.create_task(self._adapters.run()))
 
     async def _keep_probing(self) -> None:
         while True:
@@ -144,7 +166,10 @@ class Worker:
         verdict, seen = self._health.verdict(), self._health.seen
         if self._terminating and verdict.phase != WorkerState.FAILED:
             verdict = Verdict(WorkerState.DRAINING)
+        elif verdict.phase == WorkerState.READY and self._adapters and self._adapters.holds_traffic:
+            verdict = Verdict(WorkerState.STARTING, "loading the adapters")
         state = WorkerState(name=self._name, pool=self.options.pool, **verdict._asdict())
+        state.adapters.extend(self._adapters.states if self._adapters else ())
         if seen and seen.activity.ready:
             activity, server = seen.activity, seen.server
             state.instance, state.fingerprint = activity.instance, activity.fingerprint

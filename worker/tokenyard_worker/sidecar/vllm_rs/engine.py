@@ -33,7 +33,7 @@ class StockEngine:
     def __init__(self, options: SidecarOptions) -> None:
         self._options, self._flags = options, read_flags(options.engine_arg)
         self._channel = open_channel(options.engine)
-        self._control = ControlStub(self._channel)
+        self.control = ControlStub(self._channel)
         priority = self._flags.get("scheduling_policy") == "priority"
         self._upstream = Upstream(InferenceStub(self._channel), self._serving, priority)
         self._http = aiohttp.ClientSession(
@@ -44,7 +44,7 @@ class StockEngine:
         self._replies_seen, self._silent_steps = 0, 0
 
     async def observe(self) -> Observation:
-        server = await self._control.GetServerInfo(GetServerInfoRequest(), timeout=ATTEMPT_TIMEOUT)
+        server = await self.control.GetServerInfo(GetServerInfoRequest(), timeout=ATTEMPT_TIMEOUT)
         if server.instance_id != self._instance:
             try:
                 await self._describe(server)
@@ -108,7 +108,7 @@ class StockEngine:
         return replies + self._silent_steps
 
     async def _describe(self, server: ServerInfo) -> None:
-        info = await self._control.GetModelInfo(GetModelInfoRequest(), timeout=ATTEMPT_TIMEOUT)
+        info = await self.control.GetModelInfo(GetModelInfoRequest(), timeout=ATTEMPT_TIMEOUT)
         model, revision = self._options.model or info.model_id, self._options.revision
         card, commit = await asyncio.to_thread(read_card, model, revision, self._flags)
         card.served_names.extend([info.served_model_name, *info.served_model_aliases])

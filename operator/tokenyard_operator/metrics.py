@@ -1,0 +1,41 @@
+"""The operator's Prometheus metrics."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import REGISTRY, Counter, Histogram, disable_created_metrics, start_http_server
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from tokenyard_operator.render.names import Json
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+RECONCILES = Histogram("tokenyard_operator_reconcile_seconds", "Passes that plan, write and report.")
+FAILURES = Counter("tokenyard_operator_failures", "Passes that will be tried again, by culprit.", ["cause"])
+for cause in ("api", "operator"):
+    FAILURES.labels(cause)
+
+_CONDITIONS = ("Available", "Ready", "Stalled")
+
+
+class Conditions(Collector):
+    def __init__(self, resources: Callable[[], list[Json]]) -> None:
+        self._resources = resources
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(
+            "tokenyard_deployment_condition",
+            "1 if a deployment's condition is true.",
+            labels=["namespace", "deployment", "condition", "reason"],
+        )
+        for body in self._resources():
+            where = [body["metadata"]["namespace"], body["metadata"]["name"]]
+            for each in body.get("status", {}).get("conditions", []):
+                if each["type"] in _CONDITIONS:
+                    family.add_metric([*where, each["type"], each["reason"]], each["status"] == "True")
+        yield family
+
+
+def serve(host: str, port: int, resources: Callable[[], list[Json]]) -> None:
+    REGISTRY.register(Conditions(resources))
+    start_http_server(port, host)

@@ -1,0 +1,93 @@
+"""Keeps the deployment's LoRA adapters loaded in one engine, and says which of them can be used."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from time import monotonic
+
+from grpc.aio import AioRpcError
+
+from tokenyard_api.adapters import Adapter, AdapterFile, id_of
+from tokenyard_api.connections import ATTEMPT_TIMEOUT
+from tokenyard_api.stubs import control_pb2 as pb
+from tokenyard_api.stubs.control_pb2_grpc import ControlStub
+from tokenyard_api.stubs.link_pb2 import AdapterState
+
+log = logging.getLogger(__name__)
+
+_TICK = 1.0
+# An adapter is unloaded one or two sweeps after the frontends were told, so no request on its way misses it.
+_TICKS_A_SWEEP = 3
+# Seconds for which a new engine is kept from traffic for its adapters' sake.
+_FIRST_LOADS = 60
+_LOAD_TIMEOUT = 600
+_RETRY_SECONDS = (5, 10, 20, 40, 60)
+
+
+class AdapterKeeper:
+    def __init__(self, control: ControlStub, path: str | None, changed: Callable[[], None]) -> None:
+        self._control, self._file, self._changed = control, AdapterFile(path), changed
+        self._states = {adapter: _unloaded(adapter) for adapter in self._file.by_name.values()}
+        self._loads: dict[Adapter, asyncio.Task[None]] = {}
+        # The engine's names of those that are wanted, loaded or not yet; and of those that no longer are.
+        self._names: dict[Adapter, str] = {}
+        self._spare: set[str] = set()
+        self._hold_until = monotonic() + _FIRST_LOADS
+
+    @property
+    def states(self) -> list[AdapterState]:
+        return list(self._states.values())
+
+    @property
+    def holds_traffic(self) -> bool:
+        if all(state.engine_name or state.error for state in self._states.values()):
+            self._hold_until = 0
+        return monotonic() < self._hold_until
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for tick in count():
+                self._file.refresh()
+                wanted = self._file.by_name.values()
+                self._states = {each: self._states.get(each) or _unloaded(each) for each in wanted}
+                for adapter in self._loads.keys() - self._states.keys():
+                    self._loads.pop(adapter).cancel()
+                    self._names.pop(adapter, None)
+                for adapter in self._states.keys() - self._loads.keys():
+                    self._loads[adapter] = tasks.create_task(self._load(adapter, self._states[adapter]))
+                self._changed()
+                if tick % _TICKS_A_SWEEP == 0:
+                    with suppress(AioRpcError):
+                        await self._sweep()
+                await asyncio.sleep(_TICK)
+
+    async def _load(self, adapter: Adapter, state: AdapterState) -> None:
+        for attempt in count():
+            name = self._names[adapter] = adapter.new_engine_name()
+            try:
+                request = pb.LoadLoraRequest(lora_name=name, source_path=adapter.location)
+                await self._control.LoadLora(request, timeout=_LOAD_TIMEOUT)
+            except AioRpcError as error:
+                state.error = (error.details() or error.code().name).replace(name, adapter.name)
+                log.warning("Cannot load an adapter", extra={"adapter": adapter.name, "cause": state.error})
+            else:
+                state.engine_name, state.error = name, ""
+                log.info("Loaded an adapter", extra={"adapter": adapter.name})
+            self._changed()
+            if state.engine_name:
+                return
+            await asyncio.sleep(_RETRY_SECONDS[min(attempt, len(_RETRY_SECONDS) - 1)])
+
+    async def _sweep(self) -> None:
+        """Also finds what an earlier sidecar, or a load that was given up, has left in the engine."""
+        listed = await self._control.ListLoras(pb.ListLorasRequest(), timeout=ATTEMPT_TIMEOUT)
+        ours = {adapter.lora_name for adapter in listed.adapters if id_of(adapter.lora_name)}
+        before, self._spare = self._spare, ours - set(self._names.values())
+        for name in before & self._spare:
+            await self._control.UnloadLora(pb.UnloadLoraRequest(lora_name=name), timeout=ATTEMPT_TIMEOUT)
+
+
+def _unloaded(adapter: Adapter) -> AdapterState:
+    return AdapterState(name=adapter.name, id=adapter.id)

@@ -1,0 +1,86 @@
+"""From the engine's ZMQ sockets into the mirror, and from there to the frontends."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Sequence
+
+import msgspec
+from grpc import StatusCode
+from grpc.aio import AioRpcError
+
+from tokenyard_api.connections import ATTEMPT_TIMEOUT
+from tokenyard_api.stubs.control_pb2 import GetKvEventSourcesRequest, KvEventSource
+from tokenyard_api.stubs.control_pb2_grpc import ControlStub
+from tokenyard_api.stubs.link_pb2 import CacheChange
+from tokenyard_worker.sidecar.cache.events import decode_batch
+from tokenyard_worker.sidecar.cache.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+# Seconds for which events, and then changes, are left to gather. Waking costs more than they do.
+_EVENT_PAUSE = 0.05
+_CHANGE_PAUSE = 0.2
+
+
+class CacheFeed:
+    def __init__(self, control: ControlStub) -> None:
+        self._control = control
+        self.mirror = Mirror()
+        # A deployment of one worker has nothing to choose from, and does not pay for any of this.
+        self._wanted = asyncio.Event()
+
+    async def changes(self) -> AsyncGenerator[CacheChange]:
+        self._wanted.set()
+        with self.mirror.watched() as pending:
+            while True:
+                if pending:
+                    change = CacheChange()
+                    change.stored.extend(key for key, held in pending.items() if held)
+                    change.removed.extend(key for key, held in pending.items() if not held)
+                    pending.clear()
+                    yield change
+                await asyncio.sleep(_CHANGE_PAUSE)
+
+    async def follow(self, capacity: int) -> None:
+        """For the life of one engine."""
+        self.mirror.reset(capacity)
+        await self._wanted.wait()
+        sources = await self._sources()
+        # With data parallelism, each rank has a cache, and the engine picks the rank.
+        if [(source.transport, source.encoding) for source in sources] == [("zmq", "msgpack")]:
+            await self._read(sources[0])
+        log.info("The engine has no single source of KV events, so requests come here by load alone")
+
+    async def _sources(self) -> Sequence[KvEventSource]:
+        while True:
+            try:
+                reply = await self._control.GetKvEventSources(
+                    GetKvEventSourcesRequest(), timeout=ATTEMPT_TIMEOUT
+                )
+                return list(reply.sources)
+            except AioRpcError as error:
+                if error.code() == StatusCode.UNIMPLEMENTED:
+                    return []
+            await asyncio.sleep(1)
+
+    async def _read(self, source: KvEventSource) -> None:
+        import zmq.asyncio
+
+        with zmq.asyncio.Context.instance().socket(zmq.SUB) as socket:
+            socket.setsockopt(zmq.LINGER, 0)
+            socket.subscribe(source.topic)
+            socket.connect(source.endpoint.replace("*", "127.0.0.1"))
+            waiting: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
+            while await socket.poll():
+                while waiting.getsockopt(zmq.EVENTS):
+                    self._take(waiting.recv_multipart()[-1])
+                await asyncio.sleep(_EVENT_PAUSE)
+
+    def _take(self, payload: bytes) -> None:
+        try:
+            events = decode_batch(payload).events
+        except msgspec.DecodeError as error:
+            log.warning("Cannot read the engine's KV events", extra={"cause": str(error)})
+            return
+        for event in events:
+            self.mirror.apply(event)
