@@ -24,6 +24,8 @@ from tokenyard_frontend.openai.prompts import sample_ids
 
 log = logging.getLogger("tokenyard_frontend")
 
+_QUIET_SECONDS = 1
+
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
@@ -73,8 +75,11 @@ async def drain(api: Api, runner: web.ServerRunner, options: FrontendOptions) ->
     await asyncio.sleep(options.drain_delay)
     for site in runner.sites:
         await site.stop()
-    while api.open_requests and monotonic() < deadline:
+    # A client whose reply began before the drain has not been told, and may send its next request at once.
+    quiet_since = monotonic()
+    while monotonic() < min(quiet_since + _QUIET_SECONDS, deadline):
         await asyncio.sleep(0.1)
+        quiet_since = monotonic() if api.open_requests else quiet_since
 
 
 def main() -> None:

@@ -66,4 +66,5 @@ PREFILLS = Counter("tokenyard_prefills", "Prompts, by what the prefill pool did 
 ENCODES = Counter("tokenyard_encodes", "Images, by what the encode pool did for them.", ["outcome"])
 RUNNING = Gauge("tokenyard_running_requests", "Requests at a worker. Each choice counts.")
 QUEUED = Gauge("tokenyard_queued_requests", "Requests that wait for a worker. Each choice counts.")
+KNOWN_PREFIXES = Gauge("tokenyard_known_prefixes", "Prefixes, 64 tokens apart, that a worker has cached.")
 READY_WORKERS = Gauge("tokenyard_ready_workers", "Workers that this frontend routes to.")

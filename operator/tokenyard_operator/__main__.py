@@ -7,6 +7,7 @@ and annotations to what they match. If one of its watches dies, the process exit
 import argparse
 import asyncio
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _SWEEP_EVERY = 600
 # For the watches of all kinds to have listed again, and the API server to be back.
 _SWEEP_DELAY = 5
 _API_CONNECTIONS = 16
+_EXIT_SECONDS = 10
 
 
 def kopf_settings() -> kopf.OperatorSettings:
@@ -49,6 +51,11 @@ def kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
+async def exit_soon(**_: Any) -> None:
+    """Once kopf has given up, it may wait for ever for a watch that is logging in again."""
+    asyncio.get_running_loop().call_later(_EXIT_SECONDS, os._exit, 1)
+
+
 def watch(store: Store, relisted: asyncio.Event) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
@@ -59,6 +66,7 @@ def watch(store: Store, relisted: asyncio.Event) -> kopf.OperatorRegistry:
 
     for kind in (KIND, *OWNED_KINDS):
         kopf.on.event(*KINDS[kind], id=kind, param=kind, registry=registry)(remember)
+    kopf.on.cleanup(registry=registry)(exit_soon)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     return registry
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.engine.calls import connect, describe, forward, generate, join_deltas, request
+from tests.support.adapters import write_adapter
 from tests.support.engines import launch_bridge
 from tests.support.processes import Process
 from tokenyard_api.failures import Reason, explain
@@ -146,27 +147,6 @@ def test_the_public_path_gives_the_taps_tokens(parsing, bridge):
     (public,), (tapped,) = (generate(server, request([504, 3575], 6)) for server in (parsing, bridge))
     assert (public.tokens, public.finish) == (tapped.tokens, tapped.finish)
     assert describe(parsing).fingerprint != describe(bridge).fingerprint
-
-
-def write_adapter(folder):
-    """Random changes to the test model's attention, large enough to change its answers."""
-    import numpy
-    from safetensors.numpy import save_file
-
-    chance, name = (
-        numpy.random.default_rng(0),
-        "base_model.model.model.layers.{}.self_attn.o_proj.lora_{}.weight",
-    )
-    shapes = {"A": (8, 576), "B": (576, 8)}
-    weights = {
-        name.format(n, half): chance.standard_normal(shape, "float32")
-        for n in range(30)
-        for half, shape in shapes.items()
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(
-        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]})
-    )
 
 
 def test_an_adapter_answers_only_while_it_is_loaded(parsing, tmp_path):

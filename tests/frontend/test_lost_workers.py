@@ -6,9 +6,9 @@ from itertools import islice
 
 import pytest
 
-from tests.support.engines import launch_mock
+from tests.support.engines import EngineServer, launch_mock
 from tests.support.frontends import streamed_text
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 from tokenyard_worker.mock.model import Model
 
 MODEL = Model()
@@ -146,3 +146,18 @@ def test_a_stream_that_outlasts_the_drain_ends_in_an_error(yard, mock_worker, li
         frontend.signal_all(signal.SIGTERM)
         *_, error, _ = stream
     assert "shut down" in error["error"]["message"]
+
+
+def test_at_zero_workers_the_model_is_listed_and_a_request_is_held_until_one_comes(yard, background):
+    engine = f"127.0.0.1:{free_port()}"
+    worker = yard.worker(EngineServer(engine), engine_server="mock")
+    frontend = yard.frontend(worker, scales_to_zero=True, wait_for_worker=300).wait_for_workers(0)
+    assert frontend.client.get("/health").is_success
+    assert frontend.complete("Hi", model="other").status_code == 404
+    assert not frontend.report().asked
+
+    asked = background(frontend.complete, "Hi", model="m")
+    eventually(lambda: (r := frontend.report()).asked and (r.queued, r.idle_seconds) == (1, 0))
+    yard.enter_context(launch_mock(yard.folder, "--step-ms=1", listen=engine))
+    assert asked.result().json()["choices"][0]["text"] == expected("Hi", 16)
+    eventually(lambda: frontend.report().idle_seconds > 0)

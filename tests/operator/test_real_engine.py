@@ -1,4 +1,4 @@
-"""Real vLLM in real pods: the preflight, and each source of weights."""
+"""Real vLLM in real pods: the preflight, each source of weights, and a prefill pool."""
 
 import json
 import shutil
@@ -11,15 +11,18 @@ from huggingface_hub import hf_hub_download
 
 from scripts.cluster.hub import GATED_MODEL, GATED_TOKEN
 from tests.support.cluster import MODEL
+from tests.support.frontends import http_client
 from tests.support.operator import secret
 from tests.support.operator_node import answer, claim, in_pod, small, steady_client
+from tests.support.pools import total
 from tests.support.processes import Process, eventually, free_port
 from tokenyard_api import cpu
+from tokenyard_api.options import SIDECAR_STATUS_PORT
 from tokenyard_api.resource import KIND
 
 pytestmark = pytest.mark.node
 
-SHORT = "--max-model-len=256"
+SHORT = "--max-model-len=512"
 NO_HUB = {"name": "HF_ENDPOINT", "value": "http://127.0.0.1:1"}
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "open-sesame"}
 
@@ -104,7 +107,7 @@ def object_store(node, node_admin, tmp_path):
         yield url
 
 
-def test_weights_come_from_an_object_store_or_a_claim_with_no_hub(
+def test_weights_come_from_an_object_store_or_a_claim_and_blocks_from_a_prefill_pod(
     node, on_node, object_store, tmp_path_factory
 ):
     folder = tmp_path_factory.mktemp("claim")
@@ -118,7 +121,16 @@ def test_weights_come_from_an_object_store_or_a_claim_with_no_hub(
     on_node.create(
         small("s3", model="s3://models/small", credentials={"objectStore": {"secret": "s3"}}, **common)
     )
-    on_node.create(small("pvc", model="pvc://models/small", **common))
+    pool = small()["spec"]["workers"] | common["workers"]
+    on_node.create(small("pvc", model="pvc://models/small", prefill=pool, **common))
     for name in ("s3", "pvc"):
         on_node.wait(name, "Ready", timeout=800)
         assert "Paris" in answer(node, on_node, name, f"{name}://models/small")
+
+    body = {"prompt": "Paris is the capital of France. " * 40, "temperature": 0, "max_tokens": 6}
+    urls = [node.url(name, on_node.namespace) + "/v1/completions" for name in ("s3", "pvc")]
+    (worker,) = on_node.pods("pvc").values()
+    with node.network(), http_client(f"http://{worker['status']['podIP']}:{SIDECAR_STATUS_PORT}") as client:
+        aggregated, prefilled = (client.post(url, json=body).json()["choices"] for url in urls)
+        assert aggregated == prefilled
+        eventually(lambda: total(client.get("/metrics").text, "vllm:nixl_bytes_transferred_sum") > 0)

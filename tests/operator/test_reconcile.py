@@ -244,3 +244,11 @@ def test_the_longest_name_gives_valid_objects(kube):
     kube.wait("a" * 50, "Ready")
     kube.edit("a" * 50, servedName="Name 3.2 $(HOME)")
     kube.wait("a" * 50, "Ready")
+
+
+def test_a_pool_that_leaves_the_spec_is_deleted_and_its_absence_shows_until_then(kube):
+    kube.create(resource(prefill=pretend("loading")))
+    assert "prefill" in kube.wait("chat", "Available", "ServingAlone")["message"]
+    kube.edit("chat", prefill=None)
+    kube.wait("chat", "Ready")
+    eventually(lambda: not [name for _, name in owned(kube) if "prefill" in name])

@@ -229,3 +229,22 @@ def test_the_preflight_needs_no_gpu_and_gets_no_traffic():
     assert not any(word in json.dumps(engine["resources"]) for word in ("gpu", "500Gi"))
     selectors = [o["spec"]["selector"] for o in render(parsed, Settings()) if o["kind"] == "Service"]
     assert not any(selector.items() <= check["metadata"]["labels"].items() for selector in selectors)
+
+
+def test_a_further_pool_gets_its_connector_its_pods_address_and_ports_open_only_to_its_peers():
+    objects = render(InferenceDeployment.parse(resource(prefill={}, encode={})), Settings())
+    by_name = {(item["kind"], item["metadata"]["name"]): item["spec"] for item in objects if "spec" in item}
+    roles = {
+        "workers": ("kv_consumer", "ec_consumer"),
+        "prefill": ("kv_producer",),
+        "encode": ("ec_producer",),
+    }
+    for pool, words in roles.items():
+        (engine,) = by_name["Deployment", f"chat-{pool}"]["template"]["spec"]["containers"]
+        assert all(word in " ".join(engine["command"]) for word in words)
+        hosts = [variable for variable in engine["env"] if variable["name"].endswith("SIDE_CHANNEL_HOST")]
+        assert [host["valueFrom"]["fieldRef"]["fieldPath"] for host in hosts] == ["status.podIP"] * 2
+        _, transfers = by_name["NetworkPolicy", f"chat-{pool}"]["ingress"]
+        assert [peer["podSelector"]["matchLabels"] for peer in transfers["from"]] == [
+            {"tokenyard.dev/deployment": "chat", "tokenyard.dev/role": role} for role in roles
+        ]

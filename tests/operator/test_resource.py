@@ -9,7 +9,7 @@ from tokenyard_api.resource import KIND, InferenceDeployment, InvalidResource
 from tokenyard_api.resource.schema import seconds, size_in_bytes
 from tokenyard_operator.decide.troubles import ADVICE
 
-STOCK = {"server": "vllm-rs"}
+STOCK, SQL = {"server": "vllm-rs"}, {"name": "sql", "source": "org/sql"}
 # Each with words that both refusals must hold.
 REFUSED = [
     (resource("llama-3.2"), "no dots"),
@@ -38,6 +38,17 @@ REFUSED = [
     (resource(workers={"gpu": 1}), "spec.workers.gpu"),
     (resource(workers={"sharedMemory": "8GB"}), "spec.workers.sharedMemory"),
     (resource(workers={"env": [{"name": "A", "value": "", "valueFrom": {}}]}), "not both"),
+    (resource(workers={"autoscaling": {"min": 3, "max": 2}}), "min must not be above max"),
+    (resource(workers={"autoscaling": {"min": 0}}), "spec.workers.autoscaling.max"),
+    (resource(adapters=[SQL]), "adapters need capabilities.lora"),
+    (resource(adapters=[SQL, SQL], capabilities={"lora": True}), "a name of its own"),
+    (resource(adapters=[SQL], servedName="sql", capabilities={"lora": True}), "which is not the model's"),
+    (
+        resource(adapters=[SQL | {"source": "s3://b/a"}], capabilities={"lora": True}),
+        "spec.adapters[0].source",
+    ),
+    (resource(capabilities={"lora": True}, engine=STOCK), "capabilities.lora needs engine.server bridge"),
+    (resource(prefill={}, task="embed"), "prefill needs task generate"),
     (resource(cache={"claim": "a", "size": "1Gi"}), "either claim or size"),
 ]
 ACCEPTED = [

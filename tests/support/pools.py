@@ -56,6 +56,13 @@ def total(metrics, name):
     return sum(sample.value for sample in samples if sample.name == name)
 
 
+def transfer_environment():
+    env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+    for channel in SIDE_CHANNELS:
+        env |= {f"{channel}_HOST": "127.0.0.1", f"{channel}_PORT": str(free_port())}
+    return env
+
+
 @contextmanager
 def launch_pools(folder):
     require_vllm()
@@ -66,9 +73,7 @@ def launch_pools(folder):
     with ExitStack() as stack:
 
         def launch(flags):
-            env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-            for channel in SIDE_CHANNELS:
-                env |= {f"{channel}_HOST": "127.0.0.1", f"{channel}_PORT": str(free_port())}
+            env = transfer_environment()
             flags = (*flags, f"--kv-cache-memory-bytes={2**24}", "--limit-mm-per-prompt.video=0")
             return stack.enter_context(
                 launch_bridge(folder, *flags, env=env, model=str(model), multimodal=True)

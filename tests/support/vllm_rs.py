@@ -18,6 +18,7 @@ from scripts.models import download
 from tests.support.engines import MODEL, SERVED_NAME, VLLM_ENVIRONMENT, VLLM_FLAGS, require_vllm
 from tests.support.processes import Process, eventually, free_port
 from tests.support.sidecars import Sidecar
+from tokenyard_operator.render.engine import KV_EVENTS_FLAG, KV_EVENTS_SOCKET
 
 RUNNING = "TOKENYARD_TEST_VLLM_RS"
 
@@ -33,13 +34,15 @@ class VllmRs:
         self.address, self.url = f"127.0.0.1:{grpc_port}", f"http://127.0.0.1:{http_port}"
         self.flags = ("--host=127.0.0.1", f"--grpc-port={grpc_port}", f"--port={http_port}")
         self.flags += (f"--served-model-name={SERVED_NAME}", "--scheduling-policy=priority", *VLLM_FLAGS)
+        self.flags += (KV_EVENTS_FLAG.replace(KV_EVENTS_SOCKET, f"{KV_EVENTS_SOCKET}-{grpc_port}"),)
         self.process = None
 
-    def start(self, folder):
+    def start(self, folder, env=None):
         # Its own downloader needs headers that some mirrors of the hub leave out.
         download(MODEL)
-        env = VLLM_ENVIRONMENT | {"VLLM_RS_PYTHON": sys.executable}
-        self.process = Process([binary(), "serve", MODEL, *self.flags], folder / "vllm-rs.log", env)
+        env = VLLM_ENVIRONMENT | {"VLLM_RS_PYTHON": sys.executable} | (env or {})
+        log = folder / f"vllm-rs-{self.ports}.log"
+        self.process = Process([binary(), "serve", MODEL, *self.flags], log, env)
         return self
 
     def sidecar(self, folder, **options):
@@ -58,7 +61,10 @@ class VllmRs:
         return self
 
     def __exit__(self, *_):
-        if self.process:
+        self.kill()
+
+    def kill(self):
+        if self.process and self.process.popen.poll() is None:
             # Its engine has a process group of its own.
             with suppress(psutil.NoSuchProcess):
                 for child in psutil.Process(self.process.popen.pid).children(recursive=True):

@@ -38,7 +38,7 @@ class Api:
         self.open_requests = 0
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        call = Call(http)
+        call = Call(http, self.draining)
         if http.path in _HEALTH:
             serving = self._fleet.dispatcher.ready or self._options.scales_to_zero
             return call.reply(b"") if serving else call.reply_error(self._fleet.unavailable())
@@ -58,7 +58,7 @@ class Api:
             call.record()
             if self._tracer and span:
                 self._tracer.end(call, span)
-        if self.draining:
+        if call.closes:
             response.force_close()
         return response
 

@@ -30,6 +30,8 @@ class Usage:
 @dataclass(slots=True)
 class Call:
     http: web.BaseRequest
+    # Whether the reply is its connection's last.
+    closes: bool = False
     # The path, if it is one of ours.
     route: str = "other"
     caller: str = ""
@@ -70,6 +72,8 @@ class Call:
 
     def headers(self, content_type: str) -> dict[str, str]:
         headers = {"Content-Type": content_type, "X-Request-Id": self.id}
+        if self.closes:
+            headers["Connection"] = "close"
         if "Origin" in self.http.headers:
             headers["Access-Control-Allow-Origin"] = "*"
         return headers

@@ -19,6 +19,7 @@ class Status:
         self._options, self._fleet, self._api = options, fleet, api
         metrics.RUNNING.set_function(lambda: len(fleet.dispatcher.running))
         metrics.QUEUED.set_function(lambda: fleet.queued)
+        metrics.KNOWN_PREFIXES.set_function(lambda: len(fleet.dispatcher.caches))
         metrics.READY_WORKERS.set_function(lambda: len(fleet.dispatcher.ready))
 
     async def handle(self, request: web.BaseRequest) -> web.Response:

@@ -70,6 +70,7 @@ class CacheFeed:
             socket.setsockopt(zmq.LINGER, 0)
             socket.subscribe(source.topic)
             socket.connect(source.endpoint.replace("*", "127.0.0.1"))
+            log.info("Following the engine's KV events")
             waiting: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
             while await socket.poll():
                 while waiting.getsockopt(zmq.EVENTS):

@@ -105,7 +105,9 @@ class Mirror:
             self._blocks.move_to_end(parent)
         else:
             block = self._find_parent(tokens, size, event.lora_name or "")
-            self._add(parent, block)
+            # The next prompt that follows an unexplained parent gets another try.
+            if block is not _STRAY:
+                self._add(parent, block)
         for start, name in zip(range(0, len(tokens), size), event.block_hashes, strict=True):
             block = block if block is _STRAY else block.followed_by(tokens[start : start + size])
             self._add(name, block)

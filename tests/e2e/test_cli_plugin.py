@@ -1,41 +1,17 @@
-"""From `kubectl apply` to tokens, in real pods."""
+"""The CLI, against real pods."""
 
 import sys
 
 import pytest
 import yaml
 
-from tests.support.cluster import MODEL, ROOT
+from tests.support.cluster import ROOT
 from tests.support.processes import Process, eventually
 from tokenyard_worker.mock.model import Model
 
 pytestmark = pytest.mark.node
 
 EXAMPLES = ROOT / "manifests/examples"
-KINDS = "all,secrets,configmaps,networkpolicies,poddisruptionbudgets,endpointslices"
-
-
-@pytest.mark.vllm
-def test_real_vllm_streams_from_the_service_and_deleting_leaves_nothing(node, stream):
-    def everything():
-        return set(node.kubectl("get", KINDS, "-o", "name").split())
-
-    before = everything()
-    node.kubectl("apply", "-f", EXAMPLES / "cpu.yaml")
-    try:
-        node.wait_ready("chat")
-        pieces = stream("chat", MODEL)
-        pods = node.get("pods", "-l", "tokenyard.dev/deployment=chat")["items"]
-    finally:
-        node.kubectl("delete", "-f", EXAMPLES / "cpu.yaml")
-
-    assert "".join(pieces).startswith("The capital of France is Paris")
-    assert len(pieces) > 1
-    # Each of them had to pull from the registry, which demands the password.
-    assert len(pods) == 3
-    assert all(pod["spec"]["containers"][0]["imagePullPolicy"] == "Always" for pod in pods)
-    assert all(pod["spec"]["imagePullSecrets"] for pod in pods)
-    eventually(lambda: everything() <= before, timeout=300, interval=1)
 
 
 def test_the_cli_follows_a_deployment_from_trouble_to_a_chat(node, plugin, stream, tmp_path):

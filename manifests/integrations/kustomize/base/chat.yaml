@@ -1,0 +1,5 @@
+apiVersion: tokenyard.dev/v1alpha1
+kind: InferenceDeployment
+metadata: {name: chat}
+spec:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,159 @@
+"""Encode, prefill and decode on real vLLM, beside one engine that does it all."""
+
+import base64
+import io
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from json import dumps
+from select import select
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.frontends import Yard, events, streamed_text
+from tests.support.pools import ask, image_part, picture, said, total
+from tests.support.processes import eventually
+
+pytestmark = pytest.mark.vllm
+
+ENCODED, TRANSFERRED = "tokenyard_encoded_images_total", "vllm:nixl_bytes_transferred_sum"
+# So that nothing is cached from an earlier test.
+_serials = count(random.randrange(2**20))
+
+
+def new_image(size=(112, 84)):
+    return image_part(picture(tuple((next(_serials) * 7919 % 2**24).to_bytes(3)), size))
+
+
+def new_prompt():
+    return random.Random(next(_serials)).choices(range(100, 40_000), k=300)
+
+
+def metric(worker, name):
+    return total(worker.request("GET", "/metrics").text, name)
+
+
+@pytest.fixture(scope="module")
+def pools(pool_engines, tmp_path_factory):
+    with Yard(tmp_path_factory.mktemp("pool-sidecars")) as yard:
+        workers = {
+            name: yard.worker(engine, pool="workers" if name == "aggregated" else name)
+            for name, engine in pool_engines.items()
+        }
+
+        def frontend(*names):
+            return yard.frontend(*(workers[name] for name in names), multimodal=True).wait_for_workers()
+
+        yield SimpleNamespace(
+            **workers,
+            alone=frontend("aggregated"),
+            encoded=frontend("workers", "encode"),
+            all=frontend("workers", "prefill", "encode"),
+        )
+
+
+def text(frontend, prompt):
+    reply = frontend.complete(prompt, max_tokens=8, temperature=0)
+    assert reply.is_success, reply.text
+    return reply.json()["choices"][0]["text"]
+
+
+def test_a_prefilled_prompt_gets_the_aggregated_answer_from_blocks_that_were_transferred(pools):
+    before, prompt = metric(pools.workers, TRANSFERRED), new_prompt()
+    assert text(pools.all, prompt) == text(pools.alone, prompt) != text(pools.alone, new_prompt())
+    eventually(lambda: metric(pools.workers, TRANSFERRED) > before)
+    assert pools.all.metric("tokenyard_prefills_total") == 1
+    assert pools.all.metric("tokenyard_prefills_total", outcome="transferred") == 1
+
+
+@pytest.mark.parametrize("way", ["encoded", "all"])
+def test_only_the_encoder_runs_the_vision_tower_and_the_answer_is_the_aggregated_one(pools, way):
+    def towers():
+        return [metric(worker, ENCODED) for worker in (pools.encode, pools.prefill, pools.workers)]
+
+    frontend, before = getattr(pools, way), towers()
+    prefilled = frontend.metric("tokenyard_prefills_total", outcome="transferred")
+    content = (new_image(), "and", new_image((56, 140)), "differ how?")
+    answer = said(ask(frontend, *content))
+    assert answer == said(ask(pools.alone, *content)) != said(ask(pools.alone, new_image(), *content[1:]))
+    eventually(lambda: towers() == [before[0] + 2, *before[1:]])
+    assert frontend.metric("tokenyard_prefills_total", outcome="transferred") == prefilled + (way == "all")
+
+
+def test_a_stream_with_an_image_ends_with_its_usage(pools):
+    body = {"messages": [{"role": "user", "content": [new_image()]}], "temperature": 0, "max_tokens": 8}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    with pools.all.client.stream("POST", "/v1/chat/completions", json=body | streaming) as reply:
+        *chunks, last, _ = events(reply)
+    whole = pools.alone.client.post("/v1/chat/completions", json=body)
+    assert (streamed_text(chunks), last["choices"]) == (said(whole), [])
+    assert last["usage"]["total_tokens"] == whole.json()["usage"]["total_tokens"]
+
+
+def test_a_clients_id_cannot_read_or_replace_anothers_image(pools):
+    images = [new_image() | {"uuid": "mine"} for _ in range(2)]
+    answers = [said(ask(pools.encoded, image)) for image in images]
+    assert answers == [said(ask(pools.alone, image | {"uuid": None})) for image in images]
+    assert answers[0] != answers[1]
+
+
+def test_the_store_is_bounded_and_an_image_that_has_left_it_is_encoded_again(pools):
+    first = new_image((224, 224))
+    said(ask(pools.encoded, first))
+    # The test's store holds 16 of these.
+    for _ in range(6):
+        said(ask(pools.encoded, *(new_image((224, 224)) for _ in range(4))))
+    for frontend in (pools.encoded, pools.all):
+        again = (f"Again {next(_serials)}", first)
+        assert said(ask(frontend, *again)) == said(ask(pools.alone, *again))
+
+
+def test_a_clients_tensor_needs_the_users_own_flag_and_arrays_are_only_for_metadata(pools):
+    import torch
+
+    torch.save(torch.ones(12, 64), file := io.BytesIO())
+    fields = {"image_embeds": base64.b64encode(file.getvalue()).decode(), "image_grid_thw": [1, 6, 8]}
+
+    def reply(frontend, **more):
+        return ask(frontend, {"type": "image_embeds", "image_embeds": fields | more})
+
+    assert said(reply(pools.alone))
+    assert "--enable-mm-embeds" in reply(pools.encoded).text
+    assert reply(pools.alone, pixel_values=[1, 2]).status_code == 400
+
+
+def test_cancelled_requests_leave_no_blocks_held(pools):
+    """vLLM frees blocks by itself after 30 s, so this also looks that none has expired."""
+
+    def cancel(number):
+        body = dumps({"prompt": new_prompt(), "max_tokens": 400, "ignore_eos": True, "stream": True})
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+        with socket.create_connection(("127.0.0.1", pools.all.options.port)) as client:
+            client.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
+            select([client], [], [], random.Random(number).uniform(0.005, 0.3))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(cancel, range(200)))
+    eventually(lambda: pools.all.metric("tokenyard_requests_total", status="499") >= 190)
+    eventually(lambda: not any((report := pools.all.report()).legs.values()) and not report.running)
+    for worker in (pools.prefill, pools.workers):
+        eventually(lambda w=worker: metric(w, "vllm:kv_cache_usage_perc") == 0)
+    assert pools.all.metric("tokenyard_prefills_total", outcome="abandoned") > 0
+    assert metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total") == 0
+
+
+def test_killing_the_encoder_and_the_prefill_worker_under_load_fails_no_request(pools):
+    """This is the end of those engines, so it is the last test."""
+    if not pools.encode.engine.process:
+        pytest.skip("these engines are kept between runs")
+    contents = [(new_image(), f"Number {number}") for number in range(36)]
+    with ThreadPoolExecutor(4) as threads:
+        replies = [threads.submit(ask, pools.all, *content) for content in contents]
+        for after, worker in ((8, pools.encode), (20, pools.prefill)):
+            replies[after].result()
+            worker.engine.kill()
+    assert [said(reply.result()) for reply in replies] == [said(ask(pools.alone, *c)) for c in contents]
+    assert pools.all.metric("tokenyard_encodes_total", outcome="unavailable") > 0
+    assert pools.all.metric("tokenyard_prefills_total", outcome="unavailable") > 0

@@ -1,0 +1,88 @@
+"""Cached prefixes against load."""
+
+import asyncio
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.engines import launch_mock
+from tests.support.processes import eventually
+from tokenyard_api.stubs.link_pb2 import CacheChange
+from tokenyard_frontend.fleet import caches, routing
+
+SHARED = "A long system prompt. " * 40
+
+
+@pytest.mark.parametrize(
+    ("loads", "hits", "chosen"),
+    [
+        ([3, 1, 2], [], 1),
+        ([3, 1, 2], [(1024, 0b001)], 0),
+        ([9, 0, 2], [(1024, 0b001)], 1),
+        ([9, 0, 2], [(1024, 0b001), (512, 0b100)], 2),
+        ([5, 0, 2], [(1024, 0b101)], 2),
+        ([40, 2, 3], [(100_000, 0b001)], 1),
+    ],
+    ids=["no hit", "a hit", "too busy", "a shorter hit", "the idler holder", "never far ahead"],
+)
+def test_a_hit_is_weighed_against_load(loads, hits, chosen):
+    workers = [SimpleNamespace(load=load, bit=1 << n, has_room=True) for n, load in enumerate(loads)]
+    job = SimpleNamespace(fits=lambda _: True, hits=lambda _: hits, failed_on=None)
+    assert routing.choose(workers, job) is workers[chosen]
+    workers[chosen].has_room = False
+    assert routing.choose(workers, job) is not workers[chosen]
+
+
+async def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):
+    monkeypatch.setattr(caches, "MOST_KEYS", 3)
+    index = caches.Caches()
+    one, other = index.join(), index.join()
+    index.apply(one, CacheChange(stored=[10, 11, 12, 13]))
+    index.apply(other, CacheChange(stored=[10, 20]))
+    assert index.hits([10, 11, 12, 13]) == [(192, one), (64, other)]
+    index.leave(one)
+    assert index.join() != one
+    while len(index) > 1:
+        await asyncio.sleep(0)
+    assert index.hits([10, 11, 12]) == [(64, other)]
+
+
+def test_frontends_agree_on_where_a_prefix_is_also_after_its_engine_restarts(yard):
+    workers = [yard.mock_worker("--step-ms=1") for _ in range(3)]
+    first, second = (yard.frontend(*workers) for _ in range(2))
+    serial = count()
+
+    def cached(frontend, prefix=SHARED, **body):
+        before = frontend.metric("tokenyard_cached_tokens_total")
+        assert frontend.complete(f"{prefix}{next(serial):064}", max_tokens=1, **body).is_success
+        return frontend.metric("tokenyard_cached_tokens_total") - before
+
+    def learn(prefix, **body):
+        """Both frontends hear of it from the worker."""
+        known = [frontend.metric("tokenyard_known_prefixes") for frontend in (first, second)]
+        assert cached(first, prefix, **body) == 0
+        for frontend, before in zip((first, second), known, strict=True):
+            eventually(lambda f=frontend, n=before: f.metric("tokenyard_known_prefixes") > n + 10)
+
+    for frontend in (first, second):
+        frontend.wait_for_workers()
+    for worker in workers:
+        eventually(lambda w=worker: "Following" in w.output())
+    learn(SHARED)
+    learn(SHARED, cache_salt="other")
+    for body in ({}, {"cache_salt": "other"}):
+        assert min(cached(frontend, **body) for frontend in (first, second) * 6) > 800
+
+    for worker in workers:
+        worker.engine.kill()
+    for frontend in (first, second):
+        eventually(lambda f=frontend: f.metric("tokenyard_known_prefixes") == 0)
+    for worker in workers:
+        yard.enter_context(launch_mock(yard.folder, "--step-ms=1", listen=worker.engine.address))
+    for worker in workers:
+        eventually(lambda w=worker: w.output().count("Following") == 2)
+    for frontend in (first, second):
+        frontend.wait_for_workers()
+    learn(SHARED)
+    assert min(cached(second) for _ in range(12)) > 800
