@@ -8,16 +8,20 @@ STATE=$(realpath "$1")
 packages=$(site_packages)
 exec 9>"$STATE/deploy.lock" && flock 9
 
-# Pods cannot write bytecode into the mount, and without it an engine takes three times as long to start.
-compile_packages() {
-  [[ ! $ROOT/.venv/.compiled -nt $ROOT/.venv/.installed ]] || return 0
-  # Importing what an engine does takes a tenth of the time of compiling everything.
-  PYTHONDONTWRITEBYTECODE='' TOKENYARD_CPU=1 "$PYTHON" &>"$STATE/logs/compile.log" -c 'import \
-    tokenyard_worker.bridge.engine, tokenyard_worker.bridge.scheduler, tokenyard_worker.cpu.kernels, \
-    vllm.model_executor.models.llama, vllm.v1.engine.core, vllm.v1.worker.cpu_worker' || true
-  touch "$ROOT/.venv/.compiled"
+# Pods cannot write into the mount. Without bytecode, and without what vLLM finds out about a model's class in
+# a process of its own, an engine takes four times as long to start.
+warm_up() {
+  [[ ! $ROOT/.venv/.warm -nt $ROOT/.venv/.installed ]] || return 0
+  PYTHONDONTWRITEBYTECODE='' TOKENYARD_CPU=1 VLLM_CACHE_ROOT=$packages/vllm-cache PYTHONPATH=$ROOT/scripts \
+    "$PYTHON" - &>"$STATE/logs/warm-up.log" <<'END'
+import tokenyard_worker.bridge.engine, tokenyard_worker.bridge.scheduler, vllm.v1.engine.core
+import vllm.model_executor.models.transformers, vllm.v1.worker.cpu_worker, models
+for name in models.MODELS:
+    vllm.config.ModelConfig(name)
+END
+  touch "$ROOT/.venv/.warm"
 }
-compile_packages &
+warm_up &
 
 echo "Building the light image"
 image=$("$HERE/build.sh" operator)
@@ -35,7 +39,7 @@ podTemplates:
       volumes: [{name: vllm, hostPath: {path: "$packages", type: Directory}}]
       containers:
         - name: engine
-          env: [{name: PYTHONPATH, value: /opt/vllm}]
+          env: [{name: PYTHONPATH, value: /opt/vllm}, {name: VLLM_CACHE_ROOT, value: /opt/vllm/vllm-cache}]
           volumeMounts: [{name: vllm, mountPath: /opt/vllm, readOnly: true}]
 END
 ensure() { "$STATE/enter" kubectl create "$@" --dry-run=client -o yaml | "$STATE/enter" kubectl apply -f - >/dev/null; }

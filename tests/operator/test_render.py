@@ -223,7 +223,7 @@ def test_any_template_is_refused_clearly_or_keeps_the_engine(place, template):
 
 def test_the_preflight_needs_no_gpu_and_gets_no_traffic():
     parsed = InferenceDeployment.parse(resource(workers={"resources": {"requests": {"memory": "500Gi"}}}))
-    check = preflight_pod(parsed, "workers", "abc", pod_template(parsed, "workers", Settings()))
+    check = preflight_pod(parsed, "workers", Settings(), "abc", pod_template(parsed, "workers", Settings()))
     (engine,) = check["spec"]["containers"]
     assert BridgeOptions.parse_with_engine_args(arguments(engine))[0].preflight
     assert not any(word in json.dumps(engine["resources"]) for word in ("gpu", "500Gi"))

@@ -1,0 +1,78 @@
+"""The CPU that routing takes for one request, in the frontend and in the sidecar."""
+
+import random
+import time
+from typing import Any
+
+import msgspec
+
+from tokenyard_api import prefixes
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.stubs.link_pb2 import CacheChange, ModelCard, Start
+from tokenyard_frontend.fleet import routing
+from tokenyard_frontend.fleet.fleet import Fleet
+from tokenyard_frontend.fleet.worker import Worker
+from tokenyard_frontend.model.library import Library
+from tokenyard_frontend.model.model import Model
+from tokenyard_frontend.stages.legs import OneToken
+from tokenyard_worker.sidecar.cache.events import decode_batch
+from tokenyard_worker.sidecar.cache.mirror import Mirror
+
+WORKERS, REQUESTS, BLOCK = 100, 2000, 16
+
+
+class Request(OneToken):
+    """Like a client's, it has its prompt as a list."""
+
+    ids: list[int]
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.ids
+
+
+def rows() -> list[list[str]]:
+    chance, result = random.Random(0), []
+    # The second is the mean of the chats.
+    for length in (1000, 3150):
+        shared = chance.choices(range(50_000), k=length // 3)
+        prompts = [shared + chance.choices(range(50_000), k=length - len(shared)) for _ in range(REQUESTS)]
+        result.append([f"{length:,}", f"{_choosing(prompts, chance):.0f}", f"{_mirroring(prompts):.0f}"])
+    return result
+
+
+def _choosing(prompts: list[list[int]], chance: random.Random) -> float:
+    """Every worker has the first third of each prompt, and one has most of the rest."""
+    options, library = FrontendOptions(served_name="m"), Library(None)
+    fleet, model = Fleet(options, library), Model(ModelCard(fingerprint="f", served_names=["m"]))
+    pool, workers = fleet.dispatcher, [Worker("", options, library, fleet) for _ in range(WORKERS)]
+    others: Any = range(40)
+    for worker in workers:
+        worker.models, worker.serves, worker.bit = {"m": model}, {"f": ""}, pool.caches.join()
+        worker.jobs = set(others[: chance.randrange(28, 36)])
+    fleet.catalogue.update(workers)
+    requests = [Request(pool, "f", Start()) for _ in prompts]
+    for request, prompt in zip(requests, prompts, strict=True):
+        request.ids, keys = prompt, prefixes.keys(prefixes.packed(prompt[:-400]), prefixes.root("", ""))
+        pool.caches.apply(chance.choice(workers).bit, CacheChange(stored=keys))
+    began = time.process_time()
+    for request in requests:
+        fleet.catalogue.find("m")
+        routing.choose(workers, request)
+    return (time.process_time() - began) * 1e6 / REQUESTS
+
+
+def _mirroring(prompts: list[list[int]]) -> float:
+    """Each prompt is stored whole, and pushes another out."""
+    mirror, payloads, blocks = Mirror(), [], len(prompts[0]) // BLOCK
+    for number, prompt in enumerate(prompts):
+        hashes, old = (list(range(n * blocks, (n + 1) * blocks)) for n in (number, number - 100))
+        stored = {"type": "BlockStored", "block_size": BLOCK, "token_ids": prompt[: blocks * BLOCK]}
+        events = [stored | {"block_hashes": hashes}, {"type": "BlockRemoved", "block_hashes": old}]
+        payloads.append(msgspec.msgpack.encode([0.0, events]))
+    began = time.process_time()
+    with mirror.watched():
+        for payload in payloads:
+            for event in decode_batch(payload).events:
+                mirror.apply(event)
+    return (time.process_time() - began) * 1e6 / REQUESTS
