@@ -243,14 +243,14 @@ WITH_PARSERS = [
     chat(tools=[TOOL], tool_choice="none", **STREAM),
     *(
         chat(
-            tools=[TOOL],
+            tools=[TOOL | {"function": TOOL["function"] | {"strict": True}}],
             tool_choice=choice,
             max_tokens=tokens,
             chat_template_kwargs={"enable_thinking": False},
             **how,
         )
         for choice in ("required", {"type": "function", "function": {"name": "rate"}})
-        for tokens in (14, 40)
+        for tokens in (14, 60)
         for how in ({}, STREAM)
     ),
     chat(tools=[TOOL], tool_choice={"type": "function", "function": {"name": "other"}}),

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 from tokenyard_api.failures import EngineFailure, Reason, explain
 from tokenyard_api.options import BridgeOptions
 from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.pipe import address_beside
 
 RESUMING_SCHEDULERS = {
     False: "tokenyard_worker.bridge.scheduler.ResumingScheduler",
@@ -81,16 +81,9 @@ def engine_config(args: argparse.Namespace, listen: str) -> Any:
     caches = config.cache_config.enable_prefix_caching and config.model_config.runner_type == "generate"
     if caches and config.kv_events_config is None and config.parallel_config.data_parallel_size == 1:
         config.kv_events_config = vllm.KVEventsConfig(
-            enable_kv_cache_events=True, publisher="zmq", endpoint=_events_endpoint(listen)
+            enable_kv_cache_events=True, publisher="zmq", endpoint=f"ipc://{address_beside(listen, 'kv')}"
         )
     return config
-
-
-def _events_endpoint(listen: str) -> str:
-    """The events hold prompts, so they are no easier to reach than the server is."""
-    if listen.startswith("unix:"):
-        return f"ipc://{listen.removeprefix('unix:')}.kv"
-    return f"ipc://@tokenyard-kv-{uuid.uuid4().hex}"
 
 
 def _defaults(options: BridgeOptions) -> dict[str, Any]:

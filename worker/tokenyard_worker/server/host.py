@@ -25,7 +25,8 @@ def in_background(work: Coroutine[Any, Any, None]) -> None:
 
 
 class Host:
-    def __init__(self) -> None:
+    def __init__(self, pipe: str) -> None:
+        self.pipe = pipe
         self.engine: Engine | None = None
         self.step = "starting"
         self.stopping = asyncio.Event()

@@ -13,6 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tokenyard_api.connections import SERVER_OPTIONS
 from tokenyard_api.failures import EngineFailure
 from tokenyard_api.stubs import control_pb2_grpc, inference_pb2_grpc, link_pb2_grpc
+from tokenyard_worker.pipe import address_beside, socket_path
 from tokenyard_worker.server.control import ControlService
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Host
@@ -31,13 +32,15 @@ GRACE_SECONDS = 0.5
 
 async def serve(address: str, start: Starter) -> None:
     """Returns when it is told to stop. Raises what made the engine fail."""
-    host, statuses = Host(), health.aio.HealthServicer()
+    host, statuses = Host(address_beside(address, "pipe")), health.aio.HealthServicer()
     await statuses.set("liveness", SERVING)
     for name in READINESS:
         await statuses.set(name, NOT_SERVING)
     server = _server(host, statuses)
     server.add_insecure_port(address)
     await server.start()
+    piped = LinkService(host).connect_pipe
+    pipes = await asyncio.start_unix_server(piped, socket_path(host.pipe)) if host.pipe else None
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, host.stopping.set)
 
@@ -55,6 +58,8 @@ async def serve(address: str, start: Starter) -> None:
     failure = life.exception() if life.done() else None
     life.cancel()
     host.engine, host.step = None, "stopping"
+    if pipes:
+        pipes.close()
     await statuses.enter_graceful_shutdown()
     await server.stop(GRACE_SECONDS)
     if failure:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, closing, suppress
 
 from grpc import StatusCode
 
@@ -14,6 +14,7 @@ from tokenyard_api.logs import RequestLog
 from tokenyard_api.stubs import link_pb2 as pb
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
 from tokenyard_api.stubs.link_pb2_grpc import LinkServicer
+from tokenyard_worker.pipe import Pipe
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Context, Host, in_background
 from tokenyard_worker.server.jobs import invalid, job_for_start, unsupported
@@ -108,7 +109,27 @@ class Call:
         self.outbox = Outbox()
         self.open: dict[int, Stream] = {}
 
-    async def read(self, commands: AsyncIterator[pb.Commands]) -> None:
+    async def run(
+        self, commands: AsyncIterator[pb.Commands], write: Callable[[pb.Step], Awaitable[None]]
+    ) -> None:
+        outbox = self.outbox
+        reader = asyncio.create_task(self._read(commands))
+        reader.add_done_callback(lambda _: outbox.filled.set())
+        try:
+            # A frontend that has sent its last command still gets the rest of its streams.
+            while True:
+                if (step := outbox.take()) is not None:
+                    await write(step)
+                elif reader.done() and (reader.exception() or not self.open):
+                    return reader.result()
+                else:
+                    await outbox.filled.wait()
+        finally:
+            if not (reader.cancel() or reader.cancelled()):
+                reader.exception()  # or it would be logged as forgotten
+            self._close()
+
+    async def _read(self, commands: AsyncIterator[pb.Commands]) -> None:
         async for command in commands:
             for start in command.starts:
                 await self._start(start)
@@ -135,7 +156,7 @@ class Call:
             logger.exception("A request could not be started")
             stream.fail(WorkerError(StatusCode.UNKNOWN, f"{type(error).__name__}: {error}"))
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self.open:
             in_background(self.engine.abort([stream.job_id for stream in self.open.values()]))
             self.open.clear()
@@ -148,22 +169,13 @@ class LinkService(LinkServicer):
     async def Connect(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:
         async with self._host.call(context) as engine:
             await context.send_initial_metadata(())
-            call = Call(engine)
-            outbox = call.outbox
-            reader = asyncio.create_task(call.read(commands))
-            reader.add_done_callback(lambda _: outbox.filled.set())
-            try:
-                # A frontend that has sent its last command still gets the rest of its streams.
-                while True:
-                    if (step := outbox.take()) is not None:
-                        await context.write(step)
-                    elif reader.done() and (reader.exception() or not call.open):
-                        return reader.result()
-                    else:
-                        await outbox.filled.wait()
-            finally:
-                reader.cancel()
-                call.close()
+            await Call(engine).run(commands, context.write)
+
+    async def connect_pipe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(pipe := Pipe(reader, writer)), suppress(OSError, WorkerError, asyncio.CancelledError):
+            if engine := self._host.engine:
+                commands = (pb.Commands.FromString(message) async for message in pipe)
+                await Call(engine).run(commands, lambda step: pipe.write(step.SerializeToString()))
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.ModelCard:
         async with self._host.call(context) as engine:
@@ -193,6 +205,7 @@ class ActivityService:
             return pb.Activity(detail=self._host.step)
         return pb.Activity(
             ready=True,
+            pipe=self._host.pipe,
             instance=engine.server_info.instance_id,
             commit=engine.commit,
             fingerprint=engine.card.fingerprint,

@@ -48,6 +48,7 @@ async def serves(engine: EngineServer, capabilities: Capabilities) -> bool:
 
 async def _generates(engine: EngineServer) -> bool:
     with closing(engine.connect()) as connection:
+        await connection.accepted()
         await connection.send(Commands(starts=[Start(request=_ONE_TOKEN, final_only=True)]))
         step = Step.FromString(await connection.receive())
     return all(_is_refusal(output.error) for output in step.outputs if output.HasField("error"))

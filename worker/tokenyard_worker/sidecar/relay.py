@@ -12,7 +12,8 @@ from tokenyard_api.stubs.control_pb2 import GetServerInfoRequest, ServerInfo
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 from tokenyard_api.stubs.link_pb2 import Activity, ActivityRequest, Commands, HttpRequest
 from tokenyard_api.stubs.link_pb2_grpc import EngineStub, LinkStub
-from tokenyard_worker.sidecar.engine import LINK, Observation, engine_lost, unavailable
+from tokenyard_worker.pipe import Pipe
+from tokenyard_worker.sidecar.engine import LINK, Connection, Observation, engine_lost, unavailable
 
 
 class RelayedConnection:
@@ -39,6 +40,35 @@ class RelayedConnection:
         self._call.cancel()
 
 
+class PipedConnection:
+    _pipe: Pipe | None = None
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    async def accepted(self) -> None:
+        try:
+            self._pipe = await Pipe.connect(self._address)
+        except OSError as error:
+            raise unavailable(f"The engine takes no calls: {error}") from None
+
+    async def send(self, commands: Commands) -> None:
+        assert self._pipe
+        with suppress(OSError):
+            await self._pipe.write(commands.SerializeToString())
+
+    async def receive(self) -> bytes:
+        assert self._pipe
+        try:
+            return await self._pipe.read()
+        except OSError as error:
+            raise engine_lost(f"The engine has stopped: {error}") from None
+
+    def close(self) -> None:
+        if self._pipe:
+            self._pipe.close()
+
+
 class RelayedEngine:
     def __init__(self, address: str) -> None:
         self._channels = ChannelPool(address)
@@ -57,8 +87,9 @@ class RelayedEngine:
         self._latest = Observation(activity, server)
         return self._latest
 
-    def connect(self) -> RelayedConnection:
-        return RelayedConnection(self._channels.urgent)
+    def connect(self) -> Connection:
+        pipe = self._latest.activity.pipe
+        return PipedConnection(pipe) if pipe else RelayedConnection(self._channels.urgent)
 
     async def call(self, method: str, request: bytes) -> AsyncGenerator[bytes, None]:
         # On the wire, a single reply is a stream of one.
