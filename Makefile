@@ -29,7 +29,7 @@ check: lint
 	$(BIN)/pytest -m "not ($(SLOW))"
 
 test: lint
-	$(BIN)/pytest --durations=15
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --durations=15
 
 # Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
 test-kind: $(INSTALLED)

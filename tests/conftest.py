@@ -1,5 +1,6 @@
 """Each module of `tests.support` named here holds the fixtures for one kind of real component."""
 
+import pytest
 from hypothesis import settings
 
 pytest_plugins = [
@@ -16,3 +17,11 @@ pytest_plugins = [
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` has a process for each of three lanes, so that each kind of component starts only once."""
+    for item in items:
+        lane = next((name for name in ("node", "vllm") if item.get_closest_marker(name)), "rest")
+        item.add_marker(pytest.mark.xdist_group(lane))

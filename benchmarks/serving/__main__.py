@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shutil
 import signal
 import sys
@@ -10,12 +9,11 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.serving import dynamo, network, report
 from benchmarks.serving.contestants import CONTESTANTS, LIGHT_PYTHON, OURS, PEER
 from benchmarks.serving.figures import FIGURES, WARM_UP, run_load
-from benchmarks.serving.model import MODEL, copy_model, load_words
+from benchmarks.serving.model import copy_model, download, load_words
+from benchmarks.serving.plot import plot
 from benchmarks.serving.processes import Stack
 
 
@@ -24,7 +22,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--runs", type=int, default=5, help="of each figure (default: 5)")
     parser.add_argument("--figures", nargs="+", choices=FIGURES, default=list(FIGURES))
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=[OURS, PEER])
-    parser.add_argument("--output", type=Path, default=Path("build"), help="for bench.json and the logs")
+    parser.add_argument(
+        "--output", type=Path, default=Path("build"), help="for bench.json, the plot and the logs"
+    )
     # Given to the second stage, which has no network.
     parser.add_argument("--model-files", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -40,9 +40,7 @@ def prepare_and_isolate(contestants: list[str]) -> None:
         raise SystemExit(f"{LIGHT_PYTHON} is missing: run `make install`.")
     if PEER in contestants:
         dynamo.install()
-    files = snapshot_download(MODEL, allow_patterns="*.json", ignore_patterns="*/*")
-    command = network.isolated("benchmarks.serving", *sys.argv[1:], f"--model-files={files}")
-    os.execvp(command[0], command)
+    network.enter("benchmarks.serving", *sys.argv[1:], f"--model-files={download()}")
 
 
 def measure(stacks: dict[str, Stack], model: Path, keys: list[str], runs: int) -> report.Results:
@@ -80,6 +78,7 @@ def main() -> None:
             wait()
         results = measure(stacks, model, arguments.figures, arguments.runs)
     (output / "bench.json").write_text(json.dumps(report.ratios(results), indent=2) + "\n")
+    plot(results, output / "bench.svg")
     print(report.markdown(results, names, arguments.runs))
 
 

@@ -62,8 +62,10 @@ def _write_link_secret(folder: Path) -> str:
     return str(folder)
 
 
-def start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: list[str], **more: Any) -> Wait:
-    """`more` are options of the frontend."""
+def start_data_plane(
+    stack: Stack, model: Path, server: EngineServer, flags: list[str], workers: int = 1, **more: Any
+) -> Wait:
+    """`more` are options of the frontend. Further workers are the same sidecar at other addresses."""
     port, tls = stack.port, _write_link_secret(model.parent / f"link-{stack.port}")
     sidecar = SidecarOptions(
         engine=_engine_address(stack),
@@ -75,7 +77,7 @@ def start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: lis
     )
     frontend = FrontendOptions(
         served_name=SERVED_NAME,
-        workers=(f"127.0.0.1:{sidecar.link_port}",),
+        workers=tuple(f"127.0.0.{number + 1}:{sidecar.link_port}" for number in range(workers)),
         port=port,
         status_port=port + _STATUS,
         link_tls=tls,
@@ -83,7 +85,7 @@ def start_data_plane(stack: Stack, model: Path, server: EngineServer, flags: lis
     )
     stack.start("sidecar", _command(LIGHT_PYTHON, sidecar))
     stack.start("frontend", _command(LIGHT_PYTHON, frontend))
-    return lambda: stack.wait_for("/status", '"phase":"Ready"', frontend.status_port)
+    return lambda: stack.wait_for("/metrics", f"\ntokenyard_ready_workers {workers}.0", frontend.status_port)
 
 
 def _lists_the_model(stack: Stack) -> Wait:

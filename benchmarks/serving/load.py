@@ -23,6 +23,7 @@ class Load(NamedTuple):
     prompt: int = 32
     tokens: int = 256
     reconnect: bool = False
+    step_ms: int | None = None
 
 
 class Timing(NamedTuple):
@@ -58,7 +59,7 @@ def make_bodies(load: Load, words: list[str], rng: random.Random) -> list[bytes]
         "stop": ["\nUser:"],
         "stream": True,
         "stream_options": {"include_usage": True},
-    }
+    } | ({"seed": load.step_ms} if load.step_ms else {})
     return [json.dumps(common | {"messages": [{"role": "user", "content": p}]}).encode() for p in prompts]
 
 

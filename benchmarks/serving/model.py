@@ -9,16 +9,24 @@ import re
 import shutil
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVED_NAME = "bench"
 TICK = 10e-6  # seconds
 
 
-def copy_model(source: Path, folder: Path) -> None:
+def download() -> Path:
+    return Path(snapshot_download(MODEL, allow_patterns="*.json", ignore_patterns="*/*"))
+
+
+def copy_model(source: Path, folder: Path, context: int = 8192) -> None:
     """Without weights, and without the `Digits` pre-tokenizer, which Dynamo's fast tokenizer cannot load."""
     folder.mkdir()
     for file in source.glob("*.json"):
         shutil.copyfile(file, folder / file.name)
+    config = json.loads((folder / "config.json").read_bytes()) | {"max_position_embeddings": context}
+    (folder / "config.json").write_text(json.dumps(config))
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     steps = tokenizer["pre_tokenizer"]["pretokenizers"]
     (tokenizer["pre_tokenizer"],) = (step for step in steps if step["type"] != "Digits")

@@ -22,6 +22,8 @@ class Stack:
         logs.mkdir(parents=True, exist_ok=True)
 
     def start(self, role: str, command: list[str], env: dict[str, str] | None = None) -> None:
+        """In place of any process that has this role."""
+        self._stop(role)
         with (self.logs / f"{role}.log").open("wb") as log:
             self._processes[role] = subprocess.Popen(
                 command,
@@ -63,7 +65,11 @@ class Stack:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for role, popen in reversed(self._processes.items()):
+        for role in reversed(self._processes):
+            self._stop(role)
+
+    def _stop(self, role: str) -> None:
+        if popen := self._processes.get(role):
             with suppress(psutil.NoSuchProcess):
                 for process in self._tree(role) if popen.poll() is None else ():
                     process.kill()

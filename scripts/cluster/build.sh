@@ -5,6 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/lib.sh"
 (($# >= 1)) || die "usage: build.sh operator|worker [BUILDAH-BUILD-OPTION...]"
 
+# A second build waits, and then finds the layers of the first.
+exec 9>"$CACHE/images.lock" && flock 9
 ca=${PIP_CERT:-/etc/ssl/certs/ca-certificates.crt}
 log=$("${BUILDAH[@]}" build --layers --pull-never -f "$ROOT/Dockerfile.$1" --secret "id=ca,src=$ca" \
   "${@:2}" "$ROOT" 2>&1) || die "$(tail -n 20 <<<"$log")"

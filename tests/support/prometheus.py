@@ -22,29 +22,38 @@ def monitoring_objects(path):
     return list(yaml.safe_load_all(text))
 
 
-def _scrape_config(monitor, kubeconfig):
-    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
-    labels = monitor["spec"]["selector"]["matchLabels"]
-    kept = {"label_" + re.sub(r"\W", "_", name): value for name, value in labels.items()}
-    kept["container_port_name"] = endpoint["port"]
-    rules = [
-        {"action": "keep", "source_labels": [f"__meta_kubernetes_pod_{name}"], "regex": value}
-        for name, value in kept.items()
-    ]
-    copied = {"__meta_kubernetes_namespace": "namespace", "__meta_kubernetes_pod_name": "pod"}
-    copied |= {rule["sourceLabels"][0]: rule["targetLabel"] for rule in endpoint.get("relabelings", [])}
+def _scrape_config(monitor, pods):
+    """Debian's build has no discovery for Kubernetes, so this lists the pods that it would find."""
+    (endpoint,), targets = monitor["spec"]["podMetricsEndpoints"], []
+    for pod in pods:
+        meta, containers = pod["metadata"], pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+        ports = [
+            p["containerPort"]
+            for c in containers
+            for p in c.get("ports", [])
+            if p["name"] == endpoint["port"]
+        ]
+        labels = meta.get("labels", {})
+        if monitor["spec"]["selector"]["matchLabels"].items() <= labels.items():
+            found = {"__meta_kubernetes_pod_label_" + re.sub(r"\W", "_", k): v for k, v in labels.items()}
+            found |= {"namespace": meta["namespace"], "pod": meta["name"]}
+            targets.append({"targets": [f"{pod['status']['podIP']}:{p}" for p in ports], "labels": found})
+    rules = endpoint.get("relabelings", [])
     return {
         "job_name": monitor["metadata"]["name"],
         "honor_labels": endpoint.get("honorLabels", False),
-        "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": str(kubeconfig)}],
-        "relabel_configs": rules + [{"source_labels": [s], "target_label": t} for s, t in copied.items()],
+        "static_configs": targets,
+        "relabel_configs": [
+            {"source_labels": r["sourceLabels"], "target_label": r["targetLabel"]} for r in rules
+        ],
     }
 
 
 @contextmanager
 def prometheus(node, objects, folder):
     """A function that gives the values of a query."""
-    jobs = [_scrape_config(each, node.kubeconfig) for each in objects if each["kind"] == "PodMonitor"]
+    pods = node.get("pods", "--all-namespaces", "--field-selector=status.phase=Running")["items"]
+    jobs = [_scrape_config(each, pods) for each in objects if each["kind"] == "PodMonitor"]
     config = {"global": {"scrape_interval": "2s"}, "scrape_configs": jobs}
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
