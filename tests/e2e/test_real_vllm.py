@@ -96,7 +96,8 @@ def test_litellm_puts_two_deployments_behind_one_url(node, default, tmp_path):
 def test_a_request_wakes_it_from_zero(node, default):
     default.edit("chat", workers={"autoscaling": {"min": 0, "max": 1, "idleAfter": "5s"}})
     default.wait("chat", "Ready", "Idle", timeout=400)
-    eventually(lambda: not default.list("Pod", labelSelector="tokenyard.dev/role=workers"), 300, 0.5)
+    workers = default.get(KIND, "chat")["status"]["selector"]
+    eventually(lambda: not default.list("Pod", labelSelector=workers), 300, 0.5)
     assert "Paris" in answer(node, default, "chat", MODEL)
     default.edit("chat", workers={"autoscaling": {"idleAfter": "1h"}})
 

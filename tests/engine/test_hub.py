@@ -1,23 +1,35 @@
 """Finding the model, against a local hub."""
 
+import os
 import socket
+import sys
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
+from tests.support.adapters import write_adapter
+from tests.support.cluster import SCRIPTS, run
 from tests.support.engines import MODEL, launch_bridge
 from tests.support.processes import Process, eventually, free_port
 
 pytestmark = pytest.mark.vllm
 
 
-@pytest.fixture(scope="module")
-def hub(tmp_path_factory, pytestconfig, thinking_model):
-    """It serves the Hugging Face cache, which `thinking_model` has filled."""
+@contextmanager
+def serving(folder, env=None):
     port = free_port()
-    command = ["python3", str(pytestconfig.rootpath / "scripts/cluster/hub.py"), f"127.0.0.1:{port}"]
-    with Process(command, tmp_path_factory.mktemp("hub") / "log"):
+    with Process(["python3", str(SCRIPTS / "hub.py"), f"127.0.0.1:{port}"], folder / "log", env):
         eventually(lambda: socket.create_connection(("127.0.0.1", port)), tolerate=(OSError,)).close()
         yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory, thinking_model):
+    """It serves the Hugging Face cache, which `thinking_model` has filled."""
+    with serving(tmp_path_factory.mktemp("hub")) as url:
+        yield url
 
 
 @pytest.mark.parametrize(
@@ -35,3 +47,22 @@ def test_a_model_that_cannot_be_had_is_named(hub, tmp_path, options, message):
     with launch_bridge(tmp_path, env=env, **options) as server:
         assert server.process.popen.wait(300) == 1
     assert server.termination_log.read_text().startswith(message)
+
+
+def test_an_adapter_is_downloaded_at_its_revision(tmp_path):
+    repository, commit = tmp_path / "served/models--org--sql", "c" * 40
+    for part in ("refs", "snapshots"):
+        (repository / part).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    write_adapter(repository / "snapshots" / commit)
+    # The mirror takes a file's hash from the name of what it links to.
+    for file in list((repository / "snapshots" / commit).iterdir()):
+        file.symlink_to(file.rename(repository / sha256(file.read_bytes()).hexdigest()))
+    find = "import sys, tokenyard_worker.bridge.hub as hub; print(hub.find_adapter(sys.argv[1]))"
+    with serving(tmp_path, {"HF_HUB_CACHE": str(tmp_path / "served")}) as url:
+        env = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "own"), "HF_HUB_OFFLINE": "0"}
+        found, absent = (
+            run(sys.executable, "-c", find, f"org/sql@{r}", env=env, check=False) for r in (commit, "v9")
+        )
+    assert Path(found.stdout.strip(), "adapter_model.safetensors").is_file(), found.stderr
+    assert "org/sql has no revision v9" in absent.stderr

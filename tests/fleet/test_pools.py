@@ -11,7 +11,9 @@ from select import select
 from types import SimpleNamespace
 
 import pytest
+from grpc import StatusCode
 
+from tests.engine.calls import generate, request
 from tests.support.frontends import Yard, events, streamed_text
 from tests.support.pools import ask, image_part, picture, said, total
 from tests.support.processes import eventually
@@ -142,6 +144,26 @@ def test_cancelled_requests_leave_no_blocks_held(pools):
         eventually(lambda w=worker: metric(w, "vllm:kv_cache_usage_perc") == 0)
     assert pools.all.metric("tokenyard_prefills_total", outcome="abandoned") > 0
     assert metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total") == 0
+
+
+def test_blocks_that_were_held_for_too_long_are_never_decoded_from(pools):
+    prompt, prefill = new_prompt(), pools.prefill.engine
+    (held,) = generate(prefill, request(prompt, 1, kv={"kv_transfer_params": {"do_remote_decode": True}}))
+
+    def expired():
+        generate(prefill, request([1], 1))
+        return metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total")
+
+    eventually(expired, timeout=180, interval=2)
+    # More than its cache holds.
+    generate(prefill, *(request(new_prompt() * 3, 1) for _ in range(40)))
+    late = request(prompt, kv={"kv_transfer_params": held.finish.kv_transfer_params})
+    (decoded,), (right,) = (
+        generate(pools.workers.engine, late),
+        generate(pools.aggregated.engine, request(prompt)),
+    )
+    # The frontend answers that failure by having the worker compute the prompt.
+    assert decoded.tokens == ([] if decoded.error.code == StatusCode.INTERNAL.value[0] else right.tokens)
 
 
 def test_killing_the_encoder_and_the_prefill_worker_under_load_fails_no_request(pools):

@@ -1,6 +1,13 @@
 """When the prefill pool is used, and what happens when it cannot be."""
 
+from types import SimpleNamespace
+
 from tests.support.processes import eventually
+from tokenyard_api.stubs.link_pb2 import Start, WorkerState
+from tokenyard_frontend.fleet.dispatcher import Dispatcher
+from tokenyard_frontend.fleet.pairing import Pairing
+from tokenyard_frontend.stages.legs import OneToken
+from tokenyard_frontend.stages.prefill import wanted
 from tokenyard_worker.mock.model import Model
 
 
@@ -50,3 +57,15 @@ def test_engines_that_differ_are_never_paired(yard):
     frontend, _, _ = start(yard, "--block-size=32")
     assert outcome(frontend, "a" * 600) == "unavailable"
     assert "blocks of 32" in fault(frontend)
+
+
+def test_a_prefill_worker_that_lacks_the_adapter_is_not_used():
+    def worker(pool, *serves):
+        state = WorkerState(pool=pool, fingerprint="f", capabilities={"kv_transfer": "same"})
+        return SimpleNamespace(state=state, serves=dict.fromkeys(serves, ""), pairing=Pairing(), bit=0)
+
+    dispatcher, decode = Dispatcher(0, None), worker("workers", "f", "f/sql")
+    dispatcher.helpers["prefill"] = SimpleNamespace(ready=[worker("prefill", "f")])
+    base, adapted = (OneToken(dispatcher, fingerprint, Start()) for fingerprint in decode.serves)
+    assert wanted(dispatcher, base, decode, 1000, possible=True)
+    assert not wanted(dispatcher, adapted, decode, 1000, possible=True)

@@ -11,7 +11,7 @@ from tests.support.processes import free_port
 from tokenyard_api.connections import SERVER_OPTIONS, open_channel
 from tokenyard_api.options import SidecarOptions
 from tokenyard_api.stubs import VLLM_VERSION, control_pb2_grpc, link_pb2_grpc
-from tokenyard_api.stubs.control_pb2 import ServerInfo
+from tokenyard_api.stubs.control_pb2 import ListLorasResponse, ServerInfo
 from tokenyard_api.stubs.link_pb2 import Activity, Capabilities, HttpReply, WatchRequest, WorkerState
 from tokenyard_worker.sidecar import worker as worker_module
 from tokenyard_worker.sidecar.link import serve_link
@@ -29,7 +29,7 @@ class ScriptedEngine(
         self.activity = Activity(ready=True, instance="first", fingerprint="f", capabilities=capabilities)
         self.version = VLLM_VERSION
         self.commands, self.steps, self.forwarded = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
-        self.hung_up = asyncio.Event()
+        self.hung_up, self.loads = asyncio.Event(), asyncio.Queue()
         self.server = None
 
     async def start(self, *handlers):
@@ -49,6 +49,13 @@ class ScriptedEngine(
 
     async def GetServerInfo(self, request, context):
         return ServerInfo(engine_version=self.version, max_running_requests=8)
+
+    async def LoadLora(self, request, context):
+        self.loads.put_nowait((request, reply := asyncio.Future()))
+        return await reply
+
+    async def ListLoras(self, request, context):
+        return ListLorasResponse()
 
     async def Connect(self, commands, context):
         async def read():

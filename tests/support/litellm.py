@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.cluster import run
 
-VERSION = "1.114.2"
+VERSION = "1.108.22"
 
 
 def litellm_command():
