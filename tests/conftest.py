@@ -24,4 +24,7 @@ def pytest_collection_modifyitems(items):
     """`make test` has a process for each of three lanes, so that each kind of component starts only once."""
     for item in items:
         lane = next((name for name in ("node", "vllm") if item.get_closest_marker(name)), "rest")
+        # These share no engine with other tests, and even the lanes out.
+        if item.path.stem in ("test_pools", "test_real_models", "test_two_engines"):
+            lane = "rest"
         item.add_marker(pytest.mark.xdist_group(lane))
