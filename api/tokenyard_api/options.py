@@ -21,6 +21,7 @@ SIDECAR_STATUS_PORT = 9001
 ENGINE_PORT = 9002
 # Of vllm-rs, whose metrics are served only over HTTP.
 ENGINE_HTTP_PORT = 9003
+PIPE_PORT = 9004
 
 # The files in a `link_tls` folder. `ca.crt` may hold several authorities while one replaces another.
 LINK_TLS_FILES = ("ca.crt", "tls.crt", "tls.key")
@@ -125,6 +126,7 @@ class SidecarOptions(Options):
     engine_server: EngineServer = option("which server that is", "bridge")
     host: str | None = option("the address to listen on (default: all, in both IP families)", None)
     link_port: int = option("the link", LINK_PORT)
+    pipe_port: int = option("the link's tokens, without gRPC; 0 takes any free port", PIPE_PORT)
     status_port: int = option(
         "/live, /status, /metrics, and for the engine's container /engine/ready, /engine/live and /drain",
         SIDECAR_STATUS_PORT,

@@ -19,7 +19,7 @@ from tokenyard_operator.link import link_secret
 LIGHT_PYTHON = Path(sys.prefix, "light/bin/python")
 
 # Offsets from a stack's port.
-_STATUS, _LINK, _SIDECAR_STATUS, _ENGINE, _ENGINE_HTTP, _CORE = range(1, 7)
+_STATUS, _LINK, _SIDECAR_STATUS, _ENGINE, _ENGINE_HTTP, _CORE, _PIPE = range(1, 8)
 _VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
 
 # Returns when the stack that it has started serves.
@@ -72,6 +72,7 @@ def start_data_plane(
         engine_server=server,
         engine_arg=tuple(flags),
         link_port=port + _LINK,
+        pipe_port=port + _PIPE,
         status_port=port + _SIDECAR_STATUS,
         link_tls=tls,
     )

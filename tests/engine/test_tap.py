@@ -3,8 +3,10 @@
 import asyncio
 import random
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
+from prometheus_client import Histogram
 
 from tests.engine.calls import Recorder, request
 from tokenyard_worker.server.engine import Job
@@ -97,3 +99,20 @@ def test_the_tap_knows_all_that_an_engine_can_say(vllm_config):
     not_plain = {"new_logprobs", "new_prompt_logprobs_tensors", "prompt_token_id_logprobs", "pooling_output"}
     unreported = {"routed_experts", "spec_decode_metrics"}
     assert set(EngineCoreOutput.__struct_fields__) == handled | first | last | not_plain | unreported
+
+
+async def test_metrics_that_are_counted_later_and_in_bulk_come_out_the_same():
+    from tokenyard_worker.bridge.statistics import Statistics
+
+    def counted(later):
+        histogram = Histogram("gap", "", buckets=(0.25, 0.5, 1), registry=None)
+        logger = SimpleNamespace(histogram_inter_token_latency={0: histogram})
+        manager = SimpleNamespace(stat_loggers=[logger, object()])
+        manager.record = lambda gaps: [logger.histogram_inter_token_latency[0].observe(gap) for gap in gaps]
+        flush, chance = Statistics(manager).flush if later else list, random.Random(0)
+        for _ in range(50):
+            manager.record(gaps=chance.choices((0, 0.125, 0.25, 0.375, 1, 8), k=20))
+        flush()
+        return [sample for sample in histogram.collect()[0].samples if sample.name != "gap_created"]
+
+    assert counted(later=True) == counted(later=False)

@@ -6,13 +6,13 @@ import random
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import aiohttp
 
 from tests.support.engines import launch_mock
-from tests.support.processes import free_port
 from tests.support.sidecars import Sidecar
 from tokenyard_worker.mock.model import Model
 
@@ -21,21 +21,29 @@ _MODEL, _FLAGS = Model(), ("--step-ms=10",)
 
 
 class Cable:
-    """Carries the link to one sidecar, until it is cut."""
+    """Carries a sidecar's ports from another loopback address, until it is cut."""
 
-    def __init__(self, target):
-        self.address, self._target, self._open = f"127.0.0.1:{free_port()}", target, set()
+    def __init__(self, *ports):
+        self.address, self._ports, self._open = f"127.0.0.2:{ports[0]}", ports, set()
 
-    async def serve(self):
-        return await asyncio.start_server(self._connect, *self.address.split(":"))
+    async def __aenter__(self):
+        self._servers = [
+            await asyncio.start_server(partial(self._connect, port), "127.0.0.2", port)
+            for port in self._ports
+        ]
+
+    async def __aexit__(self, *_):
+        for server in self._servers:
+            server.close()
+        self.cut()
 
     def cut(self):
         while self._open:
             self._open.pop().transport.abort()
 
-    async def _connect(self, reader, writer):
+    async def _connect(self, port, reader, writer):
         with suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection(*self._target.split(":"))
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
             self._open |= {writer, far_writer}
             await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
         writer.close()
@@ -51,7 +59,7 @@ class Chaos:
     def __init__(self, yard, seed, faults=FAULTS):
         self._yard, self._chance, self._faults = yard, random.Random(seed), faults
         self._workers = [yard.mock_worker(*_FLAGS, sidecar={"drain_timeout": 0.1}) for _ in range(3)]
-        self._cables = [Cable(worker.address) for worker in self._workers]
+        self._cables = [Cable(w.options.link_port, w.options.pipe_port) for w in self._workers]
         self.frontend = yard.frontend(*self._cables, worker_silence=3, wait_for_worker=120)
         self.inflicted, self.wrong = Counter(), []
         # The longest pause in any stream that was open during each fault, by kind.
@@ -59,10 +67,11 @@ class Chaos:
         self._present = SimpleNamespace(longest=0.0)
 
     async def run(self, requests, concurrency=48):
-        servers = [await cable.serve() for cable in self._cables]
-        await asyncio.to_thread(self.frontend.wait_for_workers)
         bodies = iter([self._body(number) for number in range(requests)])
-        async with aiohttp.ClientSession(self.frontend.url) as session:
+        async with aiohttp.ClientSession(self.frontend.url) as session, AsyncExitStack() as cables:
+            for cable in self._cables:
+                await cables.enter_async_context(cable)
+            await asyncio.to_thread(self.frontend.wait_for_workers)
             clients = asyncio.gather(*(self._client(session, bodies) for _ in range(concurrency)))
             while not clients.done():
                 for fault in self._chance.sample(self._faults, len(self._faults)):
@@ -70,9 +79,6 @@ class Chaos:
                     if not clients.done():
                         await self._inflict(fault, self._chance.randrange(len(self._workers)))
             await clients
-        for server, cable in zip(servers, self._cables, strict=True):
-            server.close()
-            cable.cut()
 
     def _body(self, number):
         pick = self._chance.choice
@@ -114,7 +120,7 @@ class Chaos:
         if fault == "freeze":
             worker.signal_all(signal.SIGCONT)
         elif fault == "kill sidecar":
-            kept = ("engine_server", "drain_timeout", "link_port")
+            kept = ("engine_server", "drain_timeout", "link_port", "pipe_port")
             options = {name: getattr(worker.options, name) for name in kept}
             self._workers[at] = yard.enter_context(Sidecar(yard.folder, worker.engine.address, **options))
             self._workers[at].engine = worker.engine

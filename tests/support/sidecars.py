@@ -16,6 +16,7 @@ class Sidecar(Process):
 
     def __init__(self, folder, engine, env=None, **options):
         defaults = {"host": "127.0.0.1", "link_port": free_port(), "status_port": free_port()}
+        defaults["pipe_port"] = free_port()
         self.options = SidecarOptions(engine=engine, **defaults | options)
         self.address = f"127.0.0.1:{self.options.link_port}"
         self.status_url = f"http://127.0.0.1:{self.options.status_port}"

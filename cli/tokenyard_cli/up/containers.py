@@ -150,6 +150,7 @@ class Layout:
             engine=address,
             host=LOOPBACK,
             link_port=link_port,
+            pipe_port=0,
             status_port=status_port,
             link_tls=self._link_tls,
             adapters=self._adapters,

@@ -16,6 +16,7 @@ import grpc
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.stubs.link_pb2 import Commands, Output, Step
 from tokenyard_frontend import metrics
+from tokenyard_frontend.fleet.connect import Connection
 
 if TYPE_CHECKING:
     from tokenyard_frontend.fleet.sequence import Sequence
@@ -27,7 +28,7 @@ _BATCH_BYTES = 2**20
 
 
 class Link:
-    def __init__(self, call: grpc.aio.StreamStreamCall[Commands, Step]) -> None:
+    def __init__(self, call: Connection) -> None:
         self._call = call
         self._sequences: dict[int, Sequence] = {}
         self._numbers = count()

@@ -14,6 +14,7 @@ from tokenyard_api.stubs.link_pb2 import DescribeRequest, ModelCard, WatchReques
 from tokenyard_api.stubs.link_pb2_grpc import LinkStub, WorkerStub
 from tokenyard_frontend.fleet.caches import Caches
 from tokenyard_frontend.fleet.calls import worker_errors
+from tokenyard_frontend.fleet.connect import connect
 from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.link import Link
 from tokenyard_frontend.fleet.pairing import Pairing
@@ -155,10 +156,8 @@ class Worker:
         try:
             with worker_errors():
                 self.model = await self._library.get(self.state.fingerprint, self._describe)
-                call = LinkStub(self._channels.urgent).Connect()
-                await call.initial_metadata()
-                if call.done():
-                    raise WorkerError(await call.code(), await call.details())
+                stub = LinkStub(self._channels.urgent)
+                call = await connect(self.address, self.state.pipe_port, self._options.link_tls, stub)
                 self.link, self.problem, self.pairing = Link(call), "", Pairing()
                 self._list_models()
                 log.info("Worker is ready", extra={"worker": self.state.name, "address": self.address})

@@ -18,6 +18,11 @@ def event(value: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)
 
 
+class _Response(web.StreamResponse):
+    # The head goes with the first events, and wakes the client once.
+    _send_headers_immediately = False
+
+
 class EventStream:
     """Holds events until `open`, so that an error before the first token can still be an HTTP error.
 
@@ -48,14 +53,12 @@ class EventStream:
                 transport.abort()
 
     async def open(self) -> web.StreamResponse:
+        """Something must have been sent."""
         headers = self._call.headers("text/event-stream; charset=utf-8")
         # The second header tells nginx not to hold the events back.
-        response = web.StreamResponse(
-            headers=headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        )
+        response = _Response(headers=headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await response.prepare(self._call.http)
-        metrics.FIRST_TOKEN.observe(monotonic() - self._call.began)
         held, self._held = self._held, None
-        if held:
-            self.send(b"".join(held))
+        await response.write(b"".join(held or ()))
+        metrics.FIRST_TOKEN.observe(monotonic() - self._call.began)
         return response

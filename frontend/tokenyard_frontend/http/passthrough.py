@@ -76,8 +76,8 @@ async def _relay_events(
     if first.startswith(b'data: {"error"') and (error := _read(data := _data(first)[0]).error):
         return call.reply(data, error.code)
     stream = EventStream(call)
-    response = await stream.open()
     call.status = _relay(call, stream, first)
+    response = await stream.open()
     try:
         async for reply in rest:
             call.status = max(call.status, _relay(call, stream, for_client(reply.body)))

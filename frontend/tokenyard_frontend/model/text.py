@@ -38,13 +38,14 @@ class TextStream:
         if not self._stops:
             return new
         self._count += 1
-        seen = len(self._tail)
         window = self._tail + new
-        unsent = seen if self.keeps_stop else 0
-        if self._count > self._min_tokens and (end := self._find_stop(window, seen)) is not None:
-            self._tail = ""
-            return window[unsent:end]
-        safe = max(0, len(window) - self._reach)
+        for stop in self._stops:
+            if stop in window and self._count > self._min_tokens:
+                seen = len(self._tail)
+                if (end := self._find_stop(window, seen)) is not None:
+                    self._tail = ""
+                    return window[seen if self.keeps_stop else 0 : end]
+        safe = -self._reach or len(window)
         self._tail = window[safe:]
         return new if self.keeps_stop else window[:safe]
 

@@ -41,7 +41,7 @@ class Choice(PrefilledSequence):
         super().__init__(reply.dispatcher, reply.model.fingerprint, plan, sibling)
         self.index = len(reply.choices)
         self.prompt = prompt
-        self._reply, self._text = reply, text
+        self._reply, self._text, self._send = reply, text, reply.events.send
         self.prompt_logprobs: list[Position] | None = None
         self.cached_tokens = 0
         self.reasoning_tokens = 0
@@ -70,7 +70,7 @@ class Choice(PrefilledSequence):
         elif (frame := self.frame) is None:
             self._hand_over(Piece(text, [token]))
         elif text:
-            self._reply.events.send(frame[0] + _encode(text) + frame[1])
+            self._send(_encode(text).join(frame))
 
     def take_output(self, output: Output) -> None:
         produced, tokenizer = output.response.outputs, self._reply.model.tokenizer

@@ -1,6 +1,6 @@
 """NetworkPolicies and PodDisruptionBudgets."""
 
-from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT, SIDECAR_STATUS_PORT
+from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT, PIPE_PORT, SIDECAR_STATUS_PORT
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.names import FRONTEND, Json, Role, metadata, name_of, selector
 from tokenyard_operator.render.transfers import FIRST_PORT, LAST_PORT, disaggregated
@@ -15,7 +15,7 @@ def network_policy(resource: InferenceDeployment, role: Role, settings: Settings
         ingress = [{"ports": [{"port": HTTP_PORT}]}, _from_namespaces(FRONTEND_STATUS_PORT, readers)]
     else:
         frontends = {"podSelector": {"matchLabels": selector(resource, FRONTEND)}}
-        ingress = [{"ports": [{"port": LINK_PORT}], "from": [frontends]}]
+        ingress = [{"ports": [{"port": LINK_PORT}, {"port": PIPE_PORT}], "from": [frontends]}]
         # The kubelet is always let in.
         ingress += [_from_namespaces(SIDECAR_STATUS_PORT, scrapers)] if scrapers else []
         if disaggregated(resource.spec):

@@ -1,6 +1,6 @@
 """The Service that clients call, and the headless ones through which frontends find workers."""
 
-from tokenyard_api.options import HTTP_PORT, LINK_PORT, PoolName
+from tokenyard_api.options import HTTP_PORT, LINK_PORT, PIPE_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.names import FRONTEND, Json, metadata, name_of, selector
 
@@ -31,6 +31,9 @@ def pool_service(resource: InferenceDeployment, pool: PoolName) -> Json:
             # The link tells a frontend of a worker's state sooner than DNS could.
             "publishNotReadyAddresses": True,
             "selector": selector(resource, pool),
-            "ports": [{"name": "link", "port": LINK_PORT, "appProtocol": "tcp"}],
+            "ports": [
+                {"name": "link", "port": LINK_PORT, "appProtocol": "tcp"},
+                {"name": "pipe", "port": PIPE_PORT, "appProtocol": "tcp"},
+            ],
         },
     }

@@ -3,7 +3,7 @@
 from math import ceil
 
 from tokenyard_api import cpu
-from tokenyard_api.options import LINK_PORT, SIDECAR_STATUS_PORT, PoolName
+from tokenyard_api.options import LINK_PORT, PIPE_PORT, SIDECAR_STATUS_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.adapters import adapter_mounts, adapter_volumes
@@ -58,6 +58,7 @@ def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> J
         "restartPolicy": "Always",
         "ports": [
             {"name": "link", "containerPort": LINK_PORT},
+            {"name": "pipe", "containerPort": PIPE_PORT},
             {"name": "status", "containerPort": SIDECAR_STATUS_PORT},
         ],
         "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from tokenyard_api.failures import EngineFailure, Reason, explain
 from tokenyard_api.options import BridgeOptions
+from tokenyard_api.pipes import address_beside
 from tokenyard_worker.bridge import internals as vllm
-from tokenyard_worker.pipe import address_beside
 
 RESUMING_SCHEDULERS = {
     False: "tokenyard_worker.bridge.scheduler.ResumingScheduler",

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import multiprocessing
 import signal
 from collections.abc import AsyncGenerator, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NoReturn, Self
 from grpc import StatusCode
 
 from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.forwarding import METRICS
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.stubs.link_pb2 import EmbedInput, EmbedReply, HttpReply, HttpRequest, ModelCard
 from tokenyard_worker.bridge import card
@@ -26,13 +28,14 @@ from tokenyard_worker.bridge.follower import Follower
 from tokenyard_worker.bridge.load import LoadMeter
 from tokenyard_worker.bridge.samples import make_embedding_samples, make_samples
 from tokenyard_worker.bridge.sampling import engine_input, request_arguments, sampling_params
+from tokenyard_worker.bridge.statistics import Statistics
 from tokenyard_worker.bridge.tap import Tap, tap_wanted
 from tokenyard_worker.server.engine import Job, Load, Sink
 from tokenyard_worker.server.host import in_background
 from tokenyard_worker.server.http import error_reply
 from tokenyard_worker.server.jobs import invalid, unsupported
 
-HEALTH_SECONDS = 0.25
+HEALTH_SECONDS = 0.5
 
 
 class VllmEngine:
@@ -44,6 +47,7 @@ class VllmEngine:
         self._defaults = self._llm.model_config.get_diff_sampling_param()
         self._adapters = VllmAdapters(app.state.openai_serving_models)
         self._tap = Tap(self._llm.output_processor) if tap_wanted() else None
+        self._count_steps = Statistics(self._llm.logger_manager).flush if self._tap else lambda: None
         self._embedder = Embedder(self._llm, lambda ids: in_background(self.abort(ids)))
         self.commit = commit
         self.card = card.model_card(app.state, options, commit)
@@ -72,6 +76,7 @@ class VllmEngine:
         return self._adapters
 
     def load(self) -> Load:
+        self._count_steps()
         return self._meter.load(self._llm.get_num_unfinished_requests())
 
     async def describe(self) -> ModelCard:
@@ -130,6 +135,8 @@ class VllmEngine:
         except ApiError as refusal:
             yield error_reply(refusal)
             return
+        if request.path == METRICS:
+            self._count_steps()
         replies = exchange(self._app, request)
         async with aclosing(once_arrived(replies) if request.transfer else replies) as replies:
             async for reply in replies:
@@ -142,6 +149,7 @@ class VllmEngine:
         cores = multiprocessing.active_children()
         # This logs vLLM's statistics, and freezes the heap so that collecting garbage stays quick.
         async with self._app.router.lifespan_context(self._app):
+            gc.set_threshold(50_000)
             while not self._llm.errored:
                 await asyncio.sleep(HEALTH_SECONDS)
         signals = [

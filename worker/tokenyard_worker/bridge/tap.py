@@ -41,7 +41,7 @@ class Tap:
             put(collector.output)
 
     def _process(self, outputs: list[Any], timestamp: float, iteration: Any, **more: Any) -> Any:
-        rest, plain = [], self._plain
+        rest, plain, count = [], self._plain, 0
         for output in outputs:
             entry = plain.get(output.request_id)
             if (
@@ -60,10 +60,12 @@ class Tap:
             tokens, stats = output.new_token_ids, state.stats
             for token in tokens:
                 follower.sink.token(token)
-            follower.count += len(tokens)
+            count += (size := len(tokens))
+            follower.count += size
             state.detokenizer.token_ids += tokens
-            iteration.num_generation_tokens += len(tokens)
             iteration.inter_token_latencies_iter.append(timestamp - stats.last_token_ts)
-            stats.num_generation_tokens += len(tokens)
+            stats.num_generation_tokens += size
             stats.last_token_ts = timestamp
+        if count:
+            iteration.num_generation_tokens += count
         return self._process_slowly(rest, timestamp, iteration, **more)

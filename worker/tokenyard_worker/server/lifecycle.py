@@ -12,8 +12,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tokenyard_api.connections import SERVER_OPTIONS
 from tokenyard_api.failures import EngineFailure
+from tokenyard_api.pipes import address_beside, socket_path
 from tokenyard_api.stubs import control_pb2_grpc, inference_pb2_grpc, link_pb2_grpc
-from tokenyard_worker.pipe import address_beside, socket_path
 from tokenyard_worker.server.control import ControlService
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Host

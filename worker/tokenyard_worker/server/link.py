@@ -11,10 +11,10 @@ from grpc import StatusCode
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.logs import RequestLog
+from tokenyard_api.pipes import Pipe
 from tokenyard_api.stubs import link_pb2 as pb
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
 from tokenyard_api.stubs.link_pb2_grpc import LinkServicer
-from tokenyard_worker.pipe import Pipe
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Context, Host, in_background
 from tokenyard_worker.server.jobs import invalid, job_for_start, unsupported

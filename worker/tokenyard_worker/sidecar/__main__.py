@@ -5,7 +5,7 @@ import uvloop
 
 from tokenyard_api import logs
 from tokenyard_api.options import SidecarOptions
-from tokenyard_worker.sidecar.link import serve_link
+from tokenyard_worker.sidecar.link import serve_link, serve_pipe
 from tokenyard_worker.sidecar.relay import RelayedEngine
 from tokenyard_worker.sidecar.status import serve_status
 from tokenyard_worker.sidecar.vllm_rs.engine import StockEngine
@@ -21,12 +21,13 @@ async def serve(options: SidecarOptions) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    link, status = await serve_link(worker), await serve_status(worker)
+    link, pipe, status = await serve_link(worker), await serve_pipe(worker), await serve_status(worker)
     async with asyncio.TaskGroup() as tasks:
         watching = tasks.create_task(worker.run())
         await stop.wait()
         await worker.terminate()
         watching.cancel()
+    pipe.close()
     await link.stop(_LAST_WORDS)
     await status.cleanup()
     await engine.close()

@@ -1,7 +1,7 @@
-"""The gRPC server that frontends talk to: `Worker`, and every method of `Link`."""
+"""The servers that frontends talk to: `Worker` and every method of `Link` over gRPC, and the pipe."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
@@ -13,7 +13,8 @@ from grpc.aio import ServicerContext
 from tokenyard_api.connections import SERVER_OPTIONS, link_server_credentials
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.logs import RequestLog
-from tokenyard_api.stubs.link_pb2 import CacheChange, Commands, HttpRequest, Start, Step, WorkerState
+from tokenyard_api.pipes import Pipe
+from tokenyard_api.stubs.link_pb2 import CacheChange, Commands, Error, HttpRequest, Start, Step, WorkerState
 from tokenyard_worker import native
 from tokenyard_worker.sidecar import metrics
 from tokenyard_worker.sidecar.engine import (
@@ -27,6 +28,7 @@ from tokenyard_worker.sidecar.engine import (
 from tokenyard_worker.sidecar.worker import Worker, phase_name
 
 Context = ServicerContext[Any, Any]
+Write = Callable[[bytes], Awaitable[None]]
 
 # Frontends are promised a state every second.
 _HEARTBEAT = 0.8
@@ -44,6 +46,13 @@ async def serve_link(worker: Worker) -> grpc.aio.Server:
     else:
         server.add_insecure_port(address)
     await server.start()
+    return server
+
+
+async def serve_pipe(worker: Worker) -> asyncio.Server:
+    options = worker.options
+    server = await asyncio.start_server(_Link(worker).connect_pipe, options.host, options.pipe_port)
+    worker.pipe_port = server.sockets[0].getsockname()[1]
     return server
 
 
@@ -87,16 +96,31 @@ class _Link(grpc.GenericRpcHandler):
                 await context.write(change)
 
     async def _connect(self, commands: AsyncIterator[Commands], context: Context) -> None:
-        async with self._admitted(context):
-            with closing(self._worker.engine.connect()) as connection, metrics.LINKS.track_inprogress():
-                await self._until_handover(connection.accepted())
-                # This tells the frontend that it may route here.
-                await context.send_initial_metadata(())
-                relay = _StreamRelay(self._worker, connection, context)
-                await self._until_handover(relay.pass_commands(commands), relay.pass_steps())
+        async with self._admitted(context.abort):
+            await self._relay(commands, partial(context.send_initial_metadata, ()), context.write)
+
+    async def connect_pipe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def abort(code: grpc.StatusCode, message: str) -> None:
+            await pipe.write(Step(ended=Error(code=code.value[0], message=message)).SerializeToString())
+
+        with closing(pipe := Pipe(reader, writer)), suppress(OSError, DecodeError, asyncio.CancelledError):
+            await pipe.answer(self._worker.options.link_tls)
+            async with self._admitted(abort):
+                commands = (Commands.FromString(message) async for message in pipe)
+                await self._relay(commands, partial(pipe.write, b""), pipe.write)
+
+    async def _relay(
+        self, commands: AsyncIterator[Commands], accept: Callable[[], Awaitable[None]], write: Write
+    ) -> None:
+        with closing(self._worker.engine.connect()) as connection, metrics.LINKS.track_inprogress():
+            await self._until_handover(connection.accepted())
+            # This tells the frontend that it may route here.
+            await accept()
+            relay = _StreamRelay(self._worker, connection, write)
+            await self._until_handover(relay.pass_commands(commands), relay.pass_steps())
 
     async def _call(self, method: str, request: bytes, context: Context) -> None:
-        async with self._admitted(context):
+        async with self._admitted(context.abort):
             # Otherwise they go with the first write, and gRPC sends them twice if that is cancelled.
             await context.send_initial_metadata(())
             await self._until_handover(self._pass_replies(method, request, context))
@@ -113,7 +137,9 @@ class _Link(grpc.GenericRpcHandler):
             self._worker.open_calls -= 1
 
     @asynccontextmanager
-    async def _admitted(self, context: Context) -> AsyncIterator[None]:
+    async def _admitted(
+        self, abort: Callable[[grpc.StatusCode, str], Awaitable[None]]
+    ) -> AsyncIterator[None]:
         """Let a call in only while the worker is ready, and make any failure its status."""
         try:
             _require_ready(self._worker.state)
@@ -121,7 +147,7 @@ class _Link(grpc.GenericRpcHandler):
         except CALL_ERRORS as failure:
             self._worker.look_now()
             error = as_worker_error(failure)
-            await context.abort(error.code, error.message)
+            await abort(error.code, error.message)
 
     async def _until_handover(self, *jobs: Coroutine[Any, Any, None]) -> None:
         """Run the jobs until the first of them ends."""
@@ -139,8 +165,8 @@ class _Link(grpc.GenericRpcHandler):
 class _StreamRelay:
     """Both directions of one `Connect` call."""
 
-    def __init__(self, worker: Worker, connection: Connection, context: Context) -> None:
-        self._worker, self._connection, self._context = worker, connection, context
+    def __init__(self, worker: Worker, connection: Connection, write: Write) -> None:
+        self._worker, self._connection, self._send = worker, connection, write
         # Refusals are written between the engine's steps, and gRPC allows one write at a time.
         self._writing = asyncio.Lock()
 
@@ -160,7 +186,7 @@ class _StreamRelay:
 
     async def _write(self, step: bytes) -> None:
         async with self._writing:
-            await self._context.write(step)
+            await self._send(step)
         self._worker.messages += 1
         metrics.STEPS.inc()
 

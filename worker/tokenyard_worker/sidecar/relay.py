@@ -8,11 +8,11 @@ from grpc.aio import AioRpcError, Channel, StreamStreamMultiCallable, UnaryStrea
 
 from tokenyard_api.connections import ATTEMPT_TIMEOUT, ChannelPool
 from tokenyard_api.forwarding import METRICS
+from tokenyard_api.pipes import Pipe
 from tokenyard_api.stubs.control_pb2 import GetServerInfoRequest, ServerInfo
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 from tokenyard_api.stubs.link_pb2 import Activity, ActivityRequest, Commands, HttpRequest
 from tokenyard_api.stubs.link_pb2_grpc import EngineStub, LinkStub
-from tokenyard_worker.pipe import Pipe
 from tokenyard_worker.sidecar.engine import LINK, Connection, Observation, engine_lost, unavailable
 
 

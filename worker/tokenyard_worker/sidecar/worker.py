@@ -46,6 +46,7 @@ class Worker:
         self.handover: asyncio.Future[WorkerError] = asyncio.Future()
         # Kept by the link: messages relayed so far, and open calls other than Connect.
         self.messages = self.open_calls = 0
+        self.pipe_port = 0
         self.cache = CacheFeed(engine.control)
         # These last as long as one instance of the engine does.
         self._instance, self._duties = "", list[asyncio.Task[None]]()
@@ -175,6 +176,6 @@ class Worker:
             state.instance, state.fingerprint = activity.instance, activity.fingerprint
             state.commit, state.engine_version = activity.commit, server.engine_version
             state.running, state.waiting = activity.running, activity.waiting
-            state.max_running = server.max_running_requests
+            state.max_running, state.pipe_port = server.max_running_requests, self.pipe_port
             state.capabilities.CopyFrom(activity.capabilities)
         return state
