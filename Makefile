@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLUSTER := scripts/cluster
-SLOW := vllm or control_plane or node or build
+SLOW := vllm or control_plane or node or build or load
 
 # Without cached bytecode, an engine takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -m "not ($(SLOW))"
+	$(BIN)/pytest --numprocesses=auto -m "not ($(SLOW))"
 
 test: lint
 	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --durations=15

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Pace(NamedTuple):
-    """Seconds between polls of Secrets and Events, between polls of frontends, and between full passes."""
+    """Seconds between any two polls, between polls of frontends and Events, and between full passes."""
 
     poll: float
     reports: float
@@ -50,6 +50,8 @@ _RETRY = 3
 # How often to look whether our own Secrets are still there.
 _SECRETS_RECHECK = 240
 _CONCURRENT_PASSES = 8
+_CREDENTIALS_SECONDS = 6
+_RESOURCES_AT_FULL_PACE = 400
 
 
 class Operator:
@@ -59,6 +61,11 @@ class Operator:
         self.turn = asyncio.Semaphore(_CONCURRENT_PASSES)
         self.started = asyncio.Event()
         self._loops: dict[Key, Loop] = {}
+
+    @property
+    def slowdown(self) -> float:
+        """Past this many resources each is polled less often, so that polling as a whole costs no more."""
+        return max(1, len(self._loops) / _RESOURCES_AT_FULL_PACE)
 
     async def start(self) -> None:
         """No loop runs until the store is full, or it would take running pods for missing ones."""
@@ -89,15 +96,16 @@ class Loop:
         self._shared_pull: Json | None = None
         # None while a renewal is under way.
         self._link_renewed_for: str | None = ""
-        self._reports_due = self._replan_due = self._secrets_due = 0.0
+        self._reports_due = self._credentials_due = self._replan_due = self._secrets_due = 0.0
         self.changed = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         await self._operator.started.wait()
         while True:
+            slowdown = 1 if self._sizes else self._operator.slowdown
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._pace.poll * random.uniform(0.8, 1.0)):
+                async with asyncio.timeout(self._pace.poll * slowdown * random.uniform(0.8, 1.0)):
                     await self.changed.wait()
                 await asyncio.sleep(_DEBOUNCE)
             try:
@@ -153,8 +161,14 @@ class Loop:
             self._sizes = self._scaler.size(resource, answers, self._observe())
             warnings = await poller.warnings(self._key.namespace, [p for p in pods if p.is_being_set_up])
             self._reports_due = time.monotonic() + self._pace.reports
-        troubles, accounts = await poller.secret_troubles(resource), await poller.account_secrets(resource)
-        shared_pull = await poller.shared_pull_secret(resource)
+        troubles, accounts, shared_pull = before.secret_troubles, before.account_secrets, self._shared_pull
+        if changed or troubles or time.monotonic() >= self._credentials_due:
+            troubles, accounts = (
+                await poller.secret_troubles(resource),
+                await poller.account_secrets(resource),
+            )
+            shared_pull = await poller.shared_pull_secret(resource)
+            self._credentials_due = time.monotonic() + _CREDENTIALS_SECONDS * self._operator.slowdown
         self._polled = Polled(troubles, accounts, reports, warnings)
         rotated, self._shared_pull = shared_pull != self._shared_pull, shared_pull
         if rotated:

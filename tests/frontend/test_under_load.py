@@ -4,11 +4,13 @@ import asyncio
 from collections import Counter
 
 import aiohttp
+import pytest
 
 from tests.support.chaos import FAULTS, Chaos
 from tokenyard_worker.mock.model import Model
 
 
+@pytest.mark.load
 async def test_no_request_fails_or_changes_in_a_run_of_chaos(yard):
     chaos = Chaos(yard, seed=1)
     await chaos.run(10_000)
