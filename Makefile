@@ -3,12 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLUSTER := scripts/cluster
+LANES := --numprocesses=3 --dist=loadgroup --durations=15
 SLOW := vllm or control_plane or node or build or load
 
 # Without cached bytecode, an engine takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint check test test-kind test-worker-image bench cluster cluster-down images dist
+.PHONY: install demo lint check test test-all test-kind test-worker-image bench cluster cluster-down images dist
 
 install: $(INSTALLED)
 
@@ -29,7 +30,10 @@ check: lint
 	$(BIN)/pytest --numprocesses=auto -m "not ($(SLOW))"
 
 test: lint
-	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --durations=15
+	$(BIN)/pytest $(LANES)
+
+test-all: lint
+	$(BIN)/pytest $(LANES) --exhaustive
 
 # Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
 test-kind: $(INSTALLED)

@@ -19,10 +19,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run the tests that `make test` leaves out"
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """`make test` has a process for each of three lanes, so that each kind of component starts only once."""
     for item in items:
+        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="minutes of engines starting: make test-all"))
         lane = next((name for name in ("node", "vllm") if item.get_closest_marker(name)), "rest")
         # These share no engine with other tests, and even the lanes out.
         if item.path.stem in ("test_pools", "test_real_models", "test_two_engines"):

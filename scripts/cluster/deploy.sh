@@ -12,12 +12,12 @@ exec 9>"$STATE/deploy.lock" && flock 9
 # a process of its own, an engine takes four times as long to start.
 warm_up() {
   [[ ! $ROOT/.venv/.warm -nt $ROOT/.venv/.installed ]] || return 0
-  PYTHONDONTWRITEBYTECODE='' TOKENYARD_CPU=1 VLLM_CACHE_ROOT=$packages/vllm-cache PYTHONPATH=$ROOT/scripts \
-    "$PYTHON" - &>"$STATE/logs/warm-up.log" <<'END'
+  PYTHONDONTWRITEBYTECODE='' TOKENYARD_CPU=1 PYTHONPATH=$ROOT/scripts \
+    "$PYTHON" - "$packages/vllm-cache/modelinfos" &>"$STATE/logs/warm-up.log" <<'END'
 import tokenyard_worker.bridge.engine, tokenyard_worker.bridge.scheduler, vllm.v1.engine.core
-import vllm.model_executor.models.transformers, vllm.v1.worker.cpu_worker, models
-for name in models.MODELS:
-    vllm.config.ModelConfig(name)
+import vllm.model_executor.models.transformers, vllm.v1.worker.cpu_worker, models, shutil, sys
+vllm.config.ModelConfig(models.MODELS[0])
+shutil.copytree(vllm.envs.VLLM_CACHE_ROOT + "/modelinfos", sys.argv[1], dirs_exist_ok=True)
 END
   touch "$ROOT/.venv/.warm"
 }

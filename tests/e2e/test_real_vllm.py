@@ -64,6 +64,7 @@ def test_the_openai_client_streams_from_the_service_and_every_image_needed_the_p
     assert all(pod["spec"]["imagePullSecrets"] for pod in pods)
 
 
+@pytest.mark.exhaustive
 def test_litellm_puts_two_deployments_behind_one_url(node, default, tmp_path):
     default.create(mock("mock", model="mock"))
     port, config = free_port(), ROOT / "manifests/integrations/litellm/config.yaml"
@@ -93,6 +94,7 @@ def test_litellm_puts_two_deployments_behind_one_url(node, default, tmp_path):
     default.delete(KIND, "mock")
 
 
+@pytest.mark.exhaustive
 def test_a_request_wakes_it_from_zero(node, default):
     default.edit("chat", workers={"autoscaling": {"min": 0, "max": 1, "idleAfter": "5s"}})
     default.wait("chat", "Ready", "Idle", timeout=400)
@@ -102,6 +104,7 @@ def test_a_request_wakes_it_from_zero(node, default):
     default.edit("chat", workers={"autoscaling": {"idleAfter": "1h"}})
 
 
+@pytest.mark.exhaustive
 def test_a_rollout_fails_no_request_and_adapters_then_come_and_go_without_one(
     node, default, tmp_path_factory
 ):

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.node, pytest.mark.vllm]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.mark.exhaustive
 def test_an_embedding_model_serves_from_a_pod(node, on_node):
     def embed(given):
         with node.network():

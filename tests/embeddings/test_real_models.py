@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -81,29 +82,35 @@ for start in (*range(0, 0xD800, 256), *range(0xE000, 0x32400, 256), 0xE0000, 0xE
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     with Yard(folder := tmp_path_factory.mktemp("pooling")) as yard:
-        bridges = {
-            m: yard.enter_context(launch_bridge(folder, *FLAGS[m], model=m, task="embed")) for m in FLAGS
-        }
-        oracles = {m: yard.enter_context(launch_vllm_serve(folder, *FLAGS[m], model=m)) for m in FLAGS}
-        bridges[CROSS_ENCODER] = yard.enter_context(
-            launch_bridge(folder, "--max-model-len=256", model=CROSS_ENCODER, task="rerank")
-        )
-        workers = {model: yard.worker(bridge.wait_ready()) for model, bridge in bridges.items()}
+
+        @cache
+        def start(model):
+            """A worker and `vllm serve`, side by side."""
+            task, flags = "embed" if model in FLAGS else "rerank", FLAGS.get(model, FLAGS[MINILM])
+            bridge = yard.enter_context(launch_bridge(folder, *flags, model=model, task=task))
+            oracle = model in FLAGS and yard.enter_context(launch_vllm_serve(folder, *flags, model=model))
+            return yard.worker(bridge.wait_ready()), oracle
 
         def frontend(model, **options):
-            return yard.frontend(workers[model], python=light_python(), **options).wait_for_workers()
+            return yard.frontend(start(model)[0], python=light_python(), **options).wait_for_workers()
 
-        yield SimpleNamespace(
-            frontend=frontend, oracles={m: each.wait_ready() for m, each in oracles.items()}
-        )
+        yield SimpleNamespace(frontend=frontend, oracle=lambda model: start(model)[1].wait_ready())
 
 
-@pytest.fixture(scope="module", params=[(m, t) for m in FLAGS for t in ("frontend", "engine")], ids="-".join)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((model, tokenizer), marks=[pytest.mark.exhaustive] * (model == MINILM))
+        for model in FLAGS
+        for tokenizer in ("frontend", "engine")
+    ],
+    ids="-".join,
+)
 def served(request, engines):
     model, tokenizer = request.param
     ours = engines.frontend(model, task="embed", use_vllm_tokenizer=tokenizer == "engine")
     assert ours.report().workers[0].capabilities.tokenizer == tokenizer
-    return SimpleNamespace(model=model, ours=ours, oracle=engines.oracles[model])
+    return SimpleNamespace(model=model, ours=ours, oracle=engines.oracle(model))
 
 
 def assert_same(got, wanted):
@@ -145,7 +152,7 @@ def test_bad_requests_among_good_ones_fail_alone(served):
 
 
 def test_every_field_of_vllms_request_is_honoured_or_left_to_vllm(engines):
-    schemas = engines.oracles[MINILM].client.get("/openapi.json").json()["components"]["schemas"]
+    schemas = engines.oracle(E5).client.get("/openapi.json").json()["components"]["schemas"]
     fields = schemas["EmbeddingCompletionRequest"]["properties"].keys()
     assert fields - ENGINE_FIELDS.keys() == set(EmbeddingRequest.__struct_fields__)
 
@@ -159,6 +166,7 @@ def test_both_versions_of_tokenizers_agree_on_what_the_frontend_tokenizes():
     assert ours == vllms != []
 
 
+@pytest.mark.exhaustive
 def test_a_cross_encoder_reranks_and_scores(engines):
     client = engines.frontend(CROSS_ENCODER, task="rerank").client
     query, documents = "Capital of France?", ["Cats purr.", "Paris is the capital of France."]
@@ -171,6 +179,7 @@ def test_a_cross_encoder_reranks_and_scores(engines):
     assert client.post("/classify", json={"input": "Hi"}).status_code == 404
 
 
+@pytest.mark.exhaustive
 def test_a_classifier_classifies(engines):
     frontend = engines.frontend(CROSS_ENCODER, task="classify")
     answer = frontend.client.post("/classify", json={"input": ["Hi", "Cats purr."]}).json()

@@ -146,6 +146,7 @@ def test_cancelled_requests_leave_no_blocks_held(pools):
     assert metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total") == 0
 
 
+@pytest.mark.exhaustive
 def test_blocks_that_were_held_for_too_long_are_never_decoded_from(pools):
     prompt, prefill = new_prompt(), pools.prefill.engine
     (held,) = generate(prefill, request(prompt, 1, kv={"kv_transfer_params": {"do_remote_decode": True}}))

@@ -18,6 +18,7 @@ PLAIN = {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
 DIGITS = PLAIN | {"structured_outputs": {"regex": "[0-9]{200}"}, "max_tokens": 200}
 
 
+@pytest.mark.exhaustive
 def test_plain_text_survives_a_kill_and_structured_output_ends_in_an_error(starting_vllm_rs, yard):
     doomed = yard.enter_context(VllmRs(free_port(), free_port()).start(yard.folder))
     first, late = yard.enter_context(doomed.wait().sidecar(yard.folder)), free_port()
@@ -43,6 +44,7 @@ def test_plain_text_survives_a_kill_and_structured_output_ends_in_an_error(start
     eventually(lambda: frontend.metric("tokenyard_known_prefixes") == 2)
 
 
+@pytest.mark.exhaustive
 def test_a_prefilled_prompt_gets_the_aggregated_answer(starting_vllm_rs, yard):
     spec = Spec.model_validate({"model": "m", "engine": {"server": "vllm-rs"}, "prefill": {}})
     servers = {pool: VllmRs(free_port(), free_port()) for pool in spec.pools}

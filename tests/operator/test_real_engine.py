@@ -31,6 +31,7 @@ def snapshot():
     return Path(hf_hub_download(MODEL, "config.json", local_files_only=True)).parent
 
 
+@pytest.mark.exhaustive
 def test_replace_keeps_the_only_gpu_serving_through_bad_edits(node, on_node, one_gpu, tmp_path):
     tmp_path.chmod(0o777)
     claim(on_node, "cache", tmp_path)
@@ -107,6 +108,7 @@ def object_store(node, node_admin, tmp_path):
         yield url
 
 
+@pytest.mark.exhaustive
 def test_weights_come_from_an_object_store_or_a_claim_and_blocks_from_a_prefill_pod(
     node, on_node, object_store, tmp_path_factory
 ):

@@ -94,6 +94,7 @@ def test_a_token_in_the_url_is_refused(base, index):
     assert "INDEX_URL must hold no token" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_an_offline_build_takes_a_folder_of_files(base, packages):
     done = build("operator", base, "--build-context", f"offline={packages}")
     buildah("rmi", done.stdout.split()[-1])

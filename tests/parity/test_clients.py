@@ -50,6 +50,7 @@ def test_langchain(bridge_frontend):
     assert chat.with_structured_output(schema | {"additionalProperties": False}).invoke("Say 1.") == {"a": 1}
 
 
+@pytest.mark.exhaustive
 def test_vllm_bench_serve(bridge_frontend, tmp_path):
     command = [
         VLLM,

@@ -17,6 +17,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FLAGS = ('--mm-processor-kwargs={"do_image_splitting": false}', "--skip-mm-profiling")
 
 
+@pytest.mark.exhaustive
 def test_an_image_is_described_as_under_vllm_serve(yard, tmp_path):
     require_vllm()
     download(MODEL)

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import ROOT
 from tests.support.engines import VLLM_ENVIRONMENT, EngineServer, launch_bridge, require_vllm
-from tests.support.processes import Process, free_port
+from tests.support.processes import Process, eventually, free_port
 from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.transfers import SIDE_CHANNELS, transfer_flags
 
@@ -79,7 +79,11 @@ def launch_pools(folder):
                 launch_bridge(folder, *flags, env=env, model=str(model), multimodal=True)
             )
 
-        engines = {name: launch(flags) for name, flags in _FLAGS.items()}
+        first, *others = _FLAGS
+        engines = {first: launch(_FLAGS[first])}
+        # What vLLM finds out about the model's class by then is cached for the others.
+        eventually(lambda: "loading the model" in engines[first].process.output(), 900, 0.5)
+        engines |= {name: launch(_FLAGS[name]) for name in others}
         yield {name: engine.wait_ready() for name, engine in engines.items()}
 
 

@@ -56,7 +56,8 @@ class Process:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env=os.environ | (env or {}),
-                start_new_session=True,
+                # Not a session, which the kernel would schedule apart from this lane's priority.
+                process_group=0,
             )
 
     def output(self):
