@@ -21,7 +21,7 @@ jobs:
       - name: Make room for vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       # Hosted runners cannot run the full node (it needs cgroup v1), so its tests are skipped and kind stands in.
-      - run: env -u CI make test
+      - run: env -u CI make test-all
       - run: make test-kind
 
   publish:
