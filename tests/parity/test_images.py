@@ -27,7 +27,7 @@ def test_an_image_is_described_as_under_vllm_serve(yard, tmp_path):
     ImageDraw.Draw(image := Image.new("RGB", (256, 256), "white")).ellipse((48, 48, 208, 208), "red")
     image.save(file := io.BytesIO(), "PNG")
 
-    content = (image_part(file.getvalue()), "What shape is this?")
+    content = (image_part(file.getvalue()), "What shape and colour is this?")
     ours, theirs = (ask(server, *content, max_tokens=12) for server in (frontend, oracle.wait_ready()))
     assert (said(ours), ours.json()["usage"]) == (said(theirs), theirs.json()["usage"])
     assert "circle" in said(ours).lower()
