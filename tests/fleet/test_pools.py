@@ -18,7 +18,7 @@ from tests.support.frontends import Yard, events, streamed_text
 from tests.support.pools import ask, image_part, picture, said, total
 from tests.support.processes import eventually
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.exhaustive]
 
 ENCODED, TRANSFERRED = "tokenyard_encoded_images_total", "vllm:nixl_bytes_transferred_sum"
 # So that nothing is cached from an earlier test.
@@ -146,7 +146,6 @@ def test_cancelled_requests_leave_no_blocks_held(pools):
     assert metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total") == 0
 
 
-@pytest.mark.exhaustive
 def test_blocks_that_were_held_for_too_long_are_never_decoded_from(pools):
     prompt, prefill = new_prompt(), pools.prefill.engine
     (held,) = generate(prefill, request(prompt, 1, kv={"kv_transfer_params": {"do_remote_decode": True}}))

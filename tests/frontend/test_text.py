@@ -5,6 +5,7 @@ import subprocess
 from functools import cache
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from aiohttp import HttpVersion11
@@ -17,6 +18,7 @@ from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import ModelCard, Output
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
 from tokenyard_frontend.http.call import Call
+from tokenyard_frontend.http.events import EventStream
 from tokenyard_frontend.model.model import Model
 from tokenyard_frontend.model.text import TextStream
 from tokenyard_frontend.openai.completions import CompletionReply
@@ -49,7 +51,9 @@ def stream(model, body, steps):
     call = Call(
         SimpleNamespace(headers={}, version=HttpVersion11, transport=None), body=body | {"stream": True}
     )
-    reply, sent = CompletionReply(call, Dispatcher(0, None), model), []
+    sent = []
+    with patch.object(EventStream, "send", sent.append):
+        reply = CompletionReply(call, Dispatcher(0, None), model)
     reply.events.send = sent.append
     (choice,) = reply.choices
     for number, tokens in enumerate(steps, 1):
