@@ -47,8 +47,13 @@ def common(advertised: list[reports.Capabilities]) -> Advertised | None:
     return Advertised.model_validate(agreed)
 
 
+def _serving(observed: Observed) -> list[list[reports.WorkerReport]]:
+    """For each ready pod that gets requests, the frontends' views of it."""
+    return [views for pod in observed.pods if pod.ready and (views := observed.routed(pod))]
+
+
 def adapter_states(resource: InferenceDeployment, observed: Observed) -> list[AdapterStatus]:
-    pods = [observed.routed(pod) for pod in observed.pods if pod.ready and observed.routed(pod)]
+    pods = _serving(observed)
     states = []
     for adapter in adapters_of(resource.spec):
         # For each pod, what each frontend says.
@@ -63,7 +68,7 @@ def adapter_states(resource: InferenceDeployment, observed: Observed) -> list[Ad
 def adapters_ready(states: list[AdapterStatus], observed: Observed) -> Finding:
     if failed := next((state for state in states if state.error), None):
         return Finding.of(Trouble(Cause.ADAPTER_FAILED, f"Adapter {failed.name}: {failed.error}"))
-    serving = [observed.routed(pod) for pod in observed.pods if pod.ready and observed.routed(pod)]
+    serving = _serving(observed)
     if loading := next((state for state in states if state.loaded < len(serving)), None):
         tally = f"{loading.loaded} of {len(serving)} pods have the adapter {loading.name}."
         return Finding("False", "LoadingAdapters", tally)
