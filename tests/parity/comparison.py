@@ -4,6 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pprint import pformat
 
+import pytest
+
 from tests.support.frontends import events
 
 # Chosen at random, or by the clock or the build.
@@ -68,7 +70,7 @@ def _close(a, b):
     return abs(a - b) < 1e-3 if isinstance(a, float) and isinstance(b, float) else a == b
 
 
-def differences(cases, theirs, ours, excused=lambda status, reply: False):
+def assert_same(cases, theirs, ours, excused=lambda status, reply: False):
     found = []
     for case, wanted, got in zip(cases, theirs, ours, strict=True):
         (their_status, their_reply), (status, reply) = wanted.result(), got.result()
@@ -79,4 +81,5 @@ def differences(cases, theirs, ours, excused=lambda status, reply: False):
         if not (same or excused(status, reply)):
             shown = {"request": case, "vllm serve": (their_status, their_reply), "ours": (status, reply)}
             found.append(pformat(shown, width=160, compact=True, sort_dicts=False)[:5000])
-    return "\n\n".join(found)
+    if found:
+        pytest.fail("\n\n".join(found), pytrace=False)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.parity import cases
-from tests.parity.comparison import ask_all, differences
+from tests.parity.comparison import ask_all, assert_same
 from tests.support.frontends import http_client
 
 pytestmark = pytest.mark.vllm
@@ -19,7 +19,7 @@ def oracle(starting_vllm_serve, starting_bridge, starting_vllm_rs):
 
 def test_the_bridge_gives_the_same_answers(oracle, bridge_frontend):
     assert bridge_frontend.report().workers[0].capabilities.tokenizer == "frontend"
-    assert not differences(ALL, oracle, ask_all(bridge_frontend.client, ALL))
+    assert_same(ALL, oracle, ask_all(bridge_frontend.client, ALL))
     statuses = [answer.result()[0] for answer in oracle]
     assert statuses.count(200) > 100 and statuses.count(400) > 50
 
@@ -38,7 +38,7 @@ def test_vllm_rs_gives_the_same_answers_or_names_what_it_lacks(oracle, vllm_rs, 
     def unsupported(status, reply):
         return status == 501 and ("`" in reply["error"]["message"])
 
-    assert not differences(ALL, oracle, answers, excused=unsupported)
+    assert_same(ALL, oracle, answers, excused=unsupported)
     assert sum(answer.result()[0] == 501 for answer in answers) < 30
 
 
@@ -46,5 +46,5 @@ def test_the_engines_tokenizer_gives_the_same_answers(oracle, bridge_worker, yar
     frontend = yard.frontend(bridge_worker, link_tls=link_tls, use_vllm_tokenizer=True).wait_for_workers()
     assert frontend.report().workers[0].capabilities.tokenizer == "engine"
     sample = slice(None, -len(cases.OTHERS), 9)
-    assert not differences(ALL[sample], oracle[sample], ask_all(frontend.client, ALL[sample]))
+    assert_same(ALL[sample], oracle[sample], ask_all(frontend.client, ALL[sample]))
     assert frontend.metric("tokenyard_output_tokens_total") > 0

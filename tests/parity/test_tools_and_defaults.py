@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.parity.cases import WITH_PARSERS
-from tests.parity.comparison import ask_all, differences
+from tests.parity.comparison import ask_all, assert_same
 from tests.support.engines import launch_bridge
 from tests.support.vllm_serve import launch_vllm_serve
 
@@ -37,7 +37,7 @@ def test_tools_reasoning_and_the_models_defaults_give_the_same_answers(thinking_
     assert frontend.report().workers[0].capabilities.tokenizer == "frontend"
 
     theirs = ask_all(oracle.wait_ready().client, WITH_PARSERS)
-    assert not differences(WITH_PARSERS, theirs, ask_all(frontend.client, WITH_PARSERS))
+    assert_same(WITH_PARSERS, theirs, ask_all(frontend.client, WITH_PARSERS))
     replies = str([answer.result() for answer in theirs])
     for seen in (
         "'reasoning'",

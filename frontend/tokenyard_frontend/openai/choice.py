@@ -76,15 +76,12 @@ class Choice(PrefilledSequence):
         produced, tokenizer = output.response.outputs, self._reply.model.tokenizer
         first = len(self.tokens) - len(produced.token_ids)
         piece = Piece(token_ids=self.tokens[first:])
-        asked = self.plan.request.response
         if output.response.prompt_info.logprobs:
             self.prompt_logprobs = logprobs.positions(
-                tokenizer, self.prompt.ids, 0, output.response.prompt_info, asked.prompt_candidates
+                tokenizer, self.prompt.ids, 0, output.response.prompt_info
             )
         if produced.logprobs:
-            piece.logprobs = logprobs.positions(
-                tokenizer, self.tokens, first, produced, asked.output_candidates
-            )
+            piece.logprobs = logprobs.positions(tokenizer, self.tokens, first, produced)
         if produced.HasField("finish_info"):
             self._finish(piece, produced.finish_info)
         if output.parsed:

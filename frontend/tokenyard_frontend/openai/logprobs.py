@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tokenyard_api.stubs.inference_pb2 import CandidateTokens, PromptInfo, SequenceOutput
+from tokenyard_api.stubs.inference_pb2 import PromptInfo, SequenceOutput
 from tokenyard_frontend.model.tokenizer import Tokenizer
 
 # JSON has no minus infinity.
@@ -24,20 +24,14 @@ Name = Callable[[Score], str]
 
 
 def positions(
-    tokenizer: Tokenizer,
-    tokens: list[int],
-    at: int,
-    given: SequenceOutput | PromptInfo,
-    asked: CandidateTokens,
+    tokenizer: Tokenizer, tokens: list[int], at: int, given: SequenceOutput | PromptInfo
 ) -> list[Position]:
     """The positions of `tokens[at:]`."""
     # To vLLM, a prompt's first token has no score, and so is no part of a character.
     found, first = [], int(isinstance(given, PromptInfo))
-    # vllm-rs gives each request as many candidates as any request in its batch asked for.
-    most = None if asked.all else asked.top_n or len(asked.token_ids.ids)
     for offset, (logprob, rank) in enumerate(zip(given.logprobs, given.ranks, strict=True)):
         place = at + offset
-        others = given.candidate_tokens[offset].tokens[:most] if given.candidate_tokens else ()
+        others = given.candidate_tokens[offset].tokens if given.candidate_tokens else ()
         scores = {tokens[place]: (logprob, rank)} | {
             other.id: (other.logprob, other.rank) for other in others
         }

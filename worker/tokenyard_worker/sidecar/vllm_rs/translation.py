@@ -8,7 +8,7 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from tokenyard_api.errors import WorkerError
-from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateRequest, GenerateResponse
+from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateRequest, GenerateResponse, ResponseOptions
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 from tokenyard_api.stubs.link_pb2 import Commands, Output, Start, Step
 from tokenyard_worker.sidecar.engine import engine_lost, failed_output
@@ -63,6 +63,16 @@ def _count_sent_as_output(finish: FinishInfo, start: Start) -> None:
     finish.num_output_tokens += len(start.sent)
     prompt = len(start.request.token_ids.ids) - len(start.sent)
     finish.num_cached_tokens = min(finish.num_cached_tokens, prompt)
+
+
+def drop_unasked_candidates(reply: GenerateResponse, asked: ResponseOptions) -> None:
+    """vllm-rs gives each request as many as any request in its batch asked for."""
+    for positions, wanted in (
+        (reply.outputs.candidate_tokens, asked.output_candidates),
+        (reply.prompt_info.candidate_tokens, asked.prompt_candidates),
+    ):
+        for position in () if wanted.all else positions:
+            del position.tokens[wanted.top_n or len(wanted.token_ids.ids) :]
 
 
 class TranslatedConnection:
@@ -160,6 +170,8 @@ class TranslatedConnection:
             reply.ClearField("prompt_info")
             if not reply.HasField("outputs"):
                 return
+        if reply.outputs.candidate_tokens or reply.prompt_info.candidate_tokens:
+            drop_unasked_candidates(reply, start.request.response)
         if start.sent and reply.outputs.HasField("finish_info"):
             _count_sent_as_output(reply.outputs.finish_info, start)
         if (earlier := self._replies.setdefault(start.stream, reply)) is not reply:
