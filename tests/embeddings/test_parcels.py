@@ -33,7 +33,7 @@ class Call:
 
 
 class Worker:
-    has_room = True
+    room, load, state = 1, 0, pb.WorkerState()
 
     def __init__(self):
         self.jobs, self.calls, self.serves = set(), asyncio.Queue(), {"": ""}

@@ -7,6 +7,7 @@ from itertools import islice
 from threading import Barrier
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.support.adapters import write_adapter
@@ -113,14 +114,19 @@ def test_adapters_come_change_and_go_and_the_base_model_never_answers_for_one(pa
     assert [ask(name).status_code for name in ("absent", "torn")] == [503, 503]
     assert "no adapter_config.json" in ask("absent").text
 
+    # An engine keeps one adapter in memory, and reads the first again after it has loaded the second.
     write_adapter(tmp_path / "weights", seed=1)
+    pair.listed.write_text(json.dumps([{"name": name, "source": folder} for name in ("sql", "other")]))
+    eventually(lambda: sum(bool(a.engine_name) for w in frontend.report().workers for a in w.adapters) == 4)
+    assert answers("sql") == first
+
     want({"name": "sql", "source": folder, "revision": "2"})
     assert answers("sql") not in (first, base)
 
     want()
     eventually(lambda: ask("sql").status_code == 404)
     for worker in pair.workers:
-        eventually(lambda w=worker: w.engine.process.output().count("Removed LoRA adapter") == 2)
+        eventually(lambda w=worker: w.engine.process.output().count("Removed LoRA adapter") == 3)
 
 
 def test_streams_whose_engine_is_killed_equal_the_undisturbed_ones(pair):
@@ -136,16 +142,21 @@ def test_streams_whose_engine_is_killed_equal_the_undisturbed_ones(pair):
             chunks += rest
         return [streamed_text(chunks, index) for index in (0, 1)], chunks[-2]["usage"]
 
+    def kill_core():
+        """The bridge outlives it for a moment, and is the only worker to try again on."""
+        children = psutil.Process(victim.engine.process.popen.pid).children()
+        max(children, key=lambda child: child.memory_info().rss).kill()
+
     # All begin on the victim, because the other's sidecar comes only then.
     late = {"link_port": free_port()}
     frontend = pair.yard.frontend(victim, SimpleNamespace(address=f"127.0.0.1:{late['link_port']}"))
     frontend.wait_for_workers(1)
-    all_begun = Barrier(len(STREAMS), action=victim.engine.kill)
+    all_begun = Barrier(len(STREAMS), action=kill_core)
     with ThreadPoolExecutor(len(STREAMS)) as threads:
         disturbed = [threads.submit(stream, frontend, body, all_begun.wait) for body in STREAMS.values()]
         victim.engine.process.popen.wait(300)
         pair.yard.worker(survivor.engine, **late)
         disturbed = [each.result() for each in disturbed]
-        assert frontend.metric("tokenyard_failovers_total") == 4
+        assert frontend.metric("tokenyard_failovers_total") >= 4
         assert disturbed == list(threads.map(partial(stream, frontend), STREAMS.values()))
     assert json.loads(disturbed[1][0][0]).keys() == FIELDS.keys()

@@ -1,6 +1,7 @@
 """Workers that are missing, busy, replaced, or lost in the middle of a stream."""
 
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -86,10 +87,11 @@ def test_with_no_worker_left_streams_wait_for_one_but_not_for_ever(yard):
     assert [streamed_text(chunks, index) for index in (0, 1)] == [expected(HOLD, 60, seed) for seed in (1, 2)]
 
 
-def test_a_request_that_kills_engines_is_tried_on_two(yard):
+@pytest.mark.parametrize("choices", [1, 3])
+def test_a_request_that_kills_engines_is_tried_on_two(yard, choices):
     workers = [yard.mock_worker() for _ in range(3)]
     frontend = yard.frontend(*workers).wait_for_workers()
-    reply = frontend.complete("[mock: crash]")
+    reply = frontend.complete("[mock: crash]", n=choices)
     assert reply.status_code == 500
     assert "Two engines failed" in reply.json()["error"]["message"]
     assert frontend.wait_for_workers(1).complete("Hi").status_code == 200
@@ -125,6 +127,33 @@ def test_the_queue_is_bounded_and_ordered_by_priority(yard, background):
     assert [reply.result().status_code for reply in asked] == [200] * 3
     log = eventually(lambda: frontend.output().count("priority ") == 3 and frontend.output())
     assert log.index("priority -5") < log.index("priority 5")
+
+
+def test_requests_that_are_read_or_held_have_a_place_in_the_queue_and_keep_it(yard, background):
+    engine = f"127.0.0.1:{free_port()}"
+    worker = yard.worker(EngineServer(engine), engine_server="mock")
+    frontend = yard.frontend(worker, queue=3, scales_to_zero=True, wait_for_worker=300).wait_for_workers(0)
+    held = [background(frontend.complete, "Hi", n=4) for _ in range(2)]
+    eventually(lambda: frontend.report().queued == 2)
+    with socket.create_connection(("127.0.0.1", frontend.options.port)) as slow:
+        slow.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+            b"Content-Length: 99\r\nExpect: 100-continue\r\n\r\n"
+        )
+        assert b"100 Continue" in slow.recv(100)
+        assert frontend.complete("Hi").status_code == 429
+    yard.enter_context(launch_mock(yard.folder, "--step-ms=1", "--max-num-seqs=1", listen=engine))
+    assert [reply.result().status_code for reply in held] == [200, 200]
+
+
+def test_a_request_that_is_held_past_the_drain_gets_an_answer(yard, background):
+    worker = yard.worker(EngineServer(f"127.0.0.1:{free_port()}"), engine_server="mock")
+    options = {"scales_to_zero": True, "wait_for_worker": 300, "drain_delay": 0, "drain_timeout": 0.1}
+    frontend = yard.frontend(worker, **options).wait_for_workers(0)
+    asked = background(frontend.complete, "Hi")
+    eventually(lambda: frontend.report().queued)
+    frontend.signal_all(signal.SIGTERM)
+    assert "shut down" in asked.result().json()["error"]["message"]
 
 
 def test_a_terminating_frontend_finishes_its_streams(yard):

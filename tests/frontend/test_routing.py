@@ -27,10 +27,10 @@ SHARED = "A long system prompt. " * 40
     ids=["no hit", "a hit", "too busy", "a shorter hit", "the idler holder", "never far ahead"],
 )
 def test_a_hit_is_weighed_against_load(loads, hits, chosen):
-    workers = [SimpleNamespace(load=load, bit=1 << n, has_room=True) for n, load in enumerate(loads)]
-    job = SimpleNamespace(fits=lambda _: True, hits=lambda _: hits, failed_on=None)
+    workers = [SimpleNamespace(load=load, bit=1 << n, room=True) for n, load in enumerate(loads)]
+    job = SimpleNamespace(fits=lambda _: True, hits=lambda _: hits, failed_on=None, home=None)
     assert routing.choose(workers, job) is workers[chosen]
-    workers[chosen].has_room = False
+    workers[chosen].room = False
     assert routing.choose(workers, job) is not workers[chosen]
 
 

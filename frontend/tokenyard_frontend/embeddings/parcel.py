@@ -49,7 +49,7 @@ class EmbedJob(Job):
 
     def start(self, worker: Worker) -> None:
         parcel = _newest.get(worker)
-        if not (parcel and parcel.has_room_for(self)):
+        if not (parcel and parcel.room_for(self)):
             parcel = _newest[worker] = Parcel(self._dispatcher, worker)
         parcel.add(self)
         self._parcel = parcel
@@ -68,7 +68,7 @@ class Parcel:
         self._sealed = False
         self._journey = asyncio.create_task(self._travel(_LINGER if len(worker.jobs) > 1 else 0))
 
-    def has_room_for(self, job: EmbedJob) -> bool:
+    def room_for(self, job: EmbedJob) -> bool:
         return not self._sealed and len(self._awaited) < _MOST_INPUTS and self._size + job.size <= _MOST_BYTES
 
     def add(self, job: EmbedJob) -> None:

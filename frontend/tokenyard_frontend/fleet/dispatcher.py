@@ -15,8 +15,7 @@ from tokenyard_frontend.fleet.caches import Caches
 from tokenyard_frontend.fleet.job import Job, ModelReplaced
 from tokenyard_frontend.fleet.worker import Worker
 
-# A request may be what kills the engines. These statuses say that one failed while it held the request.
-_CRASHES = (StatusCode.ABORTED, StatusCode.INTERNAL)
+# A request may be what kills the engines.
 _MOST_CRASHES = 2
 _MOST_FAILURES_IN_A_ROW = 6
 _PAUSE = 0.1
@@ -61,7 +60,11 @@ class Dispatcher:
         self._vacate(job, worker)
         job.failed_on = worker
         job.failures += 1
-        job.crashes += error.code in _CRASHES
+        # An engine that has died may be tried again before that is known, and it has still died only once.
+        if error.code == StatusCode.ABORTED and job.died != job.instance:
+            job.died = job.instance
+            job.crashes += 1
+        job.crashes += error.code == StatusCode.INTERNAL
         if not error.retry or job.failures >= _MOST_FAILURES_IN_A_ROW:
             self.fail(job, error.for_client())
         elif job.crashes >= _MOST_CRASHES:
@@ -99,11 +102,14 @@ class Dispatcher:
             if worker := routing.choose(self.ready, job):
                 del self.queue[at]
                 job.worker, job.stranded_since = worker, None
-                job.engine_adapter = worker.serves[job.fingerprint]
+                job.engine_adapter, job.instance = worker.serves[job.fingerprint], worker.state.instance
+                if job.home:
+                    job.home.worker = worker
                 worker.jobs.add(job)
+                worker.load += 1
                 self.running.add(job)
                 job.start(worker)
-            elif any(worker.has_room for worker in self.ready):
+            elif any(worker.room for worker in self.ready):
                 at += 1  # there is room, but for another model
             else:
                 return
@@ -111,5 +117,6 @@ class Dispatcher:
     def _vacate(self, job: Job, worker: Worker) -> None:
         job.stop()
         job.worker = None
-        worker.jobs.discard(job)
+        worker.jobs.remove(job)
+        worker.load -= 1
         self.running.discard(job)

@@ -16,6 +16,8 @@ from tokenyard_frontend.model.library import Library
 from tokenyard_frontend.model.model import Model
 
 _TICK = 1.0
+# Seconds for a first answer. Where names outside the cluster do not resolve, a pool without pods gets none.
+_DNS_PATIENCE = 15
 
 
 class Fleet:
@@ -32,17 +34,21 @@ class Fleet:
         self._resolved: dict[str, set[str]] = {}
         self._last_ready = -float("inf")
         self._changed = asyncio.Event()
-        self._held = 0
+        # Requests that are admitted and not yet submitted, and those of them that wait for a worker.
+        self.preparing = self._held = 0
+        self._closed: ApiError | None = None
+        self._dns_deadline = monotonic() + _DNS_PATIENCE
 
     @property
     def queued(self) -> int:
         return len(self.dispatcher.queue) + self._held
 
+    @property
+    def _busy(self) -> bool:
+        return bool(self.queued or self.dispatcher.running)
+
     def idle_seconds(self) -> float:
-        if self.queued or self.dispatcher.running:
-            self._last_busy = monotonic()
-            return 0.0
-        return monotonic() - self._last_busy
+        return 0.0 if self._busy else monotonic() - self._last_busy
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -57,15 +63,16 @@ class Fleet:
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            self.idle_seconds()
+            if self._busy:
+                self._last_busy = monotonic()
             for dispatcher in (self.dispatcher, *self.dispatcher.helpers.values()):
                 dispatcher.expire()
 
     async def _resolve(self) -> set[str]:
         """The addresses that are new."""
         for target in self._options.workers:
-            found = await discovery.resolve(target)
-            self._resolved[target] = self._resolved.get(target, set()) if found is None else found
+            if (found := await discovery.resolve(target)) is not None:
+                self._resolved[target] = found
         listed = set[str]().union(*self._resolved.values())
         for address, worker in self.workers.items():
             worker.listed = address in listed
@@ -82,7 +89,8 @@ class Fleet:
         if ready or self.dispatcher.ready:
             self._last_ready = monotonic()
         self.catalogue.update(ready)
-        self.settled = self.settled or all(worker.settled for worker in self.workers.values())
+        if self._resolved.keys() >= set(self._options.workers) or monotonic() > self._dns_deadline:
+            self.settled = self.settled or all(worker.settled for worker in self.workers.values())
         self.dispatcher.workers_changed(ready)
         for pool in (self.dispatcher, self.dispatcher.helpers["prefill"]):
             for worker in pool.ready:
@@ -100,8 +108,13 @@ class Fleet:
         next(owners, self.dispatcher).retry(job, error)
 
     def check_room(self) -> None:
-        if self.queued >= self._options.queue and not any(w.has_room for w in self.dispatcher.ready):
-            raise ApiError(429, f"The workers are busy, and {self.queued} requests wait already.")
+        queue, ready = self.dispatcher.queue, self.dispatcher.ready
+        waiting = len(queue) + self.preparing
+        if (excess := waiting - self._options.queue) < 0:
+            return
+        # Room that is left while requests wait is of no use to them.
+        if queue or self._held or excess >= sum(worker.room for worker in ready):
+            raise ApiError(429, f"The workers are busy, and {waiting} requests wait already.")
 
     async def worker_for(self, name: str | None) -> tuple[Worker, Model]:
         """A ready worker that serves this name, and the model for which to prepare the request.
@@ -119,6 +132,8 @@ class Fleet:
             with suppress(TimeoutError):
                 async with asyncio.timeout(max(0.0, since + self._options.wait_for_worker - monotonic())):
                     while not (found := self.catalogue.find(name)):
+                        if self._closed:
+                            raise self._closed
                         await self._changed.wait()
                     return found
         finally:
@@ -135,6 +150,9 @@ class Fleet:
         return ApiError(503, "No worker is ready. " + (" ".join(causes[:3]) or "No worker pod is running."))
 
     def close(self, error: ApiError) -> None:
+        self._closed = error
+        self._changed.set()
+        self._changed.clear()
         for job in [*self.dispatcher.queue, *self.dispatcher.running]:
             self.dispatcher.fail(job, error)
 

@@ -20,7 +20,15 @@ class ModelReplaced(ApiError):
         super().__init__(503, "The model was replaced while the request waited.")
 
 
+class Home:
+    """Where the choices of one request run. Spread out, a request that kills engines would kill them all."""
+
+    worker: "Worker | None" = None
+
+
 class Job(ABC):
+    home: Home | None = None
+
     def __init__(self, fingerprint: str, priority: int) -> None:
         """`fingerprint` is that of a `Model`, which may be an adapter."""
         self.fingerprint = fingerprint
@@ -30,7 +38,10 @@ class Job(ABC):
         self.order = (priority, next(_arrivals))
         self.worker: Worker | None = None
         self.done = False
-        # The worker that last failed it, the engines that died under it, and its failures in a row.
+        # The instance of the engine that has it, and of the last one that died under it.
+        self.instance = ""
+        self.died: str | None = None
+        # The worker that last failed it, how often an engine has crashed on it, and its failures in a row.
         self.failed_on: Worker | None = None
         self.crashes = 0
         self.failures = 0

@@ -19,10 +19,12 @@ by_load = attrgetter("load")
 def choose(workers: list[Worker], job: Job) -> Worker | None:
     if len(workers) < 2:
         return _first_able(workers, job)
+    if job.home and (home := job.home.worker) in workers and home is not job.failed_on and job.fits(home):
+        return home if home.room else None
     # Chance breaks ties, so that frontends do not all pick the same.
     split = randrange(len(workers))
     ranked = sorted(workers[split:] + workers[:split], key=by_load)
-    if job.failed_on in ranked:
+    if job.failed_on and job.failed_on in ranked:
         ranked.remove(job.failed_on)
         return _first_able([*ranked, job.failed_on], job)
     if (idlest := _first_able(ranked, job)) is None:
@@ -39,6 +41,6 @@ def choose(workers: list[Worker], job: Job) -> Worker | None:
 
 def _first_able(workers: Iterable[Worker], job: Job) -> Worker | None:
     for worker in workers:
-        if worker.has_room and job.fits(worker):
+        if worker.room and job.fits(worker):
             return worker
     return None

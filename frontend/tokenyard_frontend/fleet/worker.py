@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from contextlib import suppress
 from typing import Protocol
 
@@ -49,11 +50,12 @@ class Worker:
         self._following: asyncio.Task[None] | None = None
         self.link: Link | None = None
         self.jobs: set[Job] = set()
+        # These, and those of other frontends at its last report.
+        self.load = 0
         self.pairing = Pairing()
         # Whether DNS still names it, and why it cannot be reached or used.
         self.listed = True
         self.problem = ""
-        self._others = 0
         self._attachment: asyncio.Task[None] | None = None
 
     @property
@@ -70,14 +72,10 @@ class Worker:
         )
 
     @property
-    def load(self) -> int:
-        return len(self.jobs) + self._others
-
-    @property
-    def has_room(self) -> bool:
-        """A few more than the engine runs at once, so that it never waits for the next."""
-        most = _LEGS_AT_ONCE if self.state.pool == "prefill" else self.state.max_running
-        return not most or len(self.jobs) < most + most // 4 + 1
+    def room(self) -> int:
+        """For a few more than the engine runs at once, so that it never waits for the next."""
+        most = _LEGS_AT_ONCE if self.state.pool == "prefill" else self.state.max_running or sys.maxsize
+        return max(0, most + most // 4 + 1 - len(self.jobs))
 
     def bulk(self) -> LinkStub:
         return LinkStub(self._channels.bulk())
@@ -134,7 +132,7 @@ class Worker:
         if self._attachment and not (serving and state.instance == before.instance):
             self._detach(WorkerError(StatusCode.ABORTED, state.detail or "The engine stopped."), state)
         self.state = state
-        self._others = max(0, state.running + state.waiting - len(self.jobs))
+        self.load = max(len(self.jobs), state.running + state.waiting)
         if state.phase != WorkerState.READY:
             self.problem = ""
         elif not self._attachment:

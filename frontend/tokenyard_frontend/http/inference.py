@@ -1,7 +1,7 @@
 """The routes that need a worker: each request takes the fast path, or goes to vLLM's own handler."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -39,13 +39,23 @@ class Inference:
     async def serve(self, call: Call) -> web.StreamResponse:
         self._check_route(call.route)
         self._fleet.check_room()
+        while True:
+            # It has its place in the queue from here on, so nothing later can refuse it for lack of one.
+            self._fleet.preparing += 1
+            try:
+                if not call.raw:
+                    await self._read(call)
+                answer = await self._plan_answer(call)
+            finally:
+                self._fleet.preparing -= 1
+            with suppress(ModelReplaced):
+                return await answer
+
+    async def _read(self, call: Call) -> None:
         call.raw = await bodies.read(call.http, self._options)
         await _compute(call, lambda: self._parse(call))
         if self._options.multimodal:
             call.images, call.raw = await images.admit(call.body, call.raw, self._options)
-        while True:
-            with suppress(ModelReplaced):
-                return await self._answer(call)
 
     def _check_route(self, route: str) -> None:
         task = self._options.task
@@ -67,7 +77,7 @@ class Inference:
             problem = f"{choices} choices are more than {self._options.choices} (frontend.limits.choices)."
             raise ApiError(400, problem, "n")
 
-    async def _answer(self, call: Call) -> web.StreamResponse:
+    async def _plan_answer(self, call: Call) -> Awaitable[web.StreamResponse]:
         worker, model = await self._fleet.worker_for(call.body.get("model"))
         capabilities = worker.state.capabilities
         try:
@@ -76,9 +86,8 @@ class Inference:
             if not capabilities.forward:
                 problem = f"{need} needs vLLM's own handlers, which only `engine.server: bridge` has."
                 raise ApiError(501, problem, need.field) from None
-            reply = None
-        self._fleet.check_room()
-        return await (reply.run() if reply else pass_through(call, self._fleet.dispatcher, model.fingerprint))
+            return pass_through(call, self._fleet.dispatcher, model.fingerprint)
+        return reply.run()
 
     def _prepare(self, call: Call, model: Model, capabilities: Capabilities) -> Reply | EmbeddingReply:
         if call.route == "/v1/embeddings" and capabilities.embed_input:

@@ -13,6 +13,7 @@ from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
+from tokenyard_frontend.fleet.job import Home
 from tokenyard_frontend.http.call import Call, Usage
 from tokenyard_frontend.http.events import DONE, EventStream, event
 from tokenyard_frontend.model.model import Model
@@ -87,7 +88,9 @@ class Reply(ABC):
 
     async def run(self) -> web.StreamResponse:
         try:
+            home = Home() if len(self.choices) > 1 else None
             for choice in self.choices:
+                choice.home = home
                 self.dispatcher.submit(choice)
             await self._begun.wait()
             if self.streaming:

@@ -6,7 +6,7 @@ import gc
 import multiprocessing
 import signal
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -45,7 +45,7 @@ class VllmEngine:
         self._app, self._llm, self._renderer = app, app.state.engine_client, app.state.online_renderer
         self._meter = meter
         self._defaults = self._llm.model_config.get_diff_sampling_param()
-        self._adapters = VllmAdapters(app.state.openai_serving_models)
+        self._adapters = VllmAdapters(app.state.openai_serving_models, self._llm.output_processor)
         self._tap = Tap(self._llm.output_processor) if tap_wanted() else None
         self._count_steps = Statistics(self._llm.logger_manager).flush if self._tap else lambda: None
         self._embedder = Embedder(self._llm, lambda ids: in_background(self.abort(ids)))
@@ -94,6 +94,7 @@ class VllmEngine:
         return list(await asyncio.to_thread(self._llm.tokenizer.encode, text))
 
     async def submit(self, job: Job, sink: Sink) -> None:
+        self._require_life()
         if job.request.media or job.request.media_io_kwargs.fields:
             raise unsupported(
                 "`media` and `media_io_kwargs` are not served. Send images in a chat request.", "media"
@@ -104,6 +105,11 @@ class VllmEngine:
             await self._submit(job, sink)
         except Exception as error:
             raise from_exception(error) from error
+
+    def _require_life(self) -> None:
+        """What comes after the engine's death is not to blame for it."""
+        if self._llm.errored:
+            raise WorkerError(StatusCode.UNAVAILABLE, "The engine has died.")
 
     async def _submit(self, job: Job, sink: Sink) -> None:
         chat = await ChatRequest.of(self._renderer, job) if job.chat_request else None
@@ -127,9 +133,11 @@ class VllmEngine:
             await self._llm.abort(job_ids)
 
     def embed(self, inputs: Sequence[EmbedInput]) -> AsyncGenerator[EmbedReply]:
+        self._require_life()
         return self._embedder.embed(inputs)
 
     async def forward(self, request: HttpRequest) -> AsyncGenerator[HttpReply]:
+        self._require_life()
         try:
             admit(request, self.capabilities, self._app.state.args.enable_mm_embeds)
         except ApiError as refusal:
@@ -150,11 +158,19 @@ class VllmEngine:
         # This logs vLLM's statistics, and freezes the heap so that collecting garbage stays quick.
         async with self._app.router.lifespan_context(self._app):
             gc.set_threshold(50_000)
-            while not self._llm.errored:
-                await asyncio.sleep(HEALTH_SECONDS)
+            with closing(self._adapters):
+                while not self._llm.errored:
+                    await self._pause()
         signals = [
             signal.Signals(-core.exitcode).name for core in cores if core.exitcode and core.exitcode < 0
         ]
         raise RuntimeError(
             "The engine core exited unexpectedly" + "".join(f", on {name}" for name in signals)
         )
+
+    async def _pause(self) -> None:
+        """It is cut short by the end of vLLM's output loop, so that new requests soon go elsewhere."""
+        if outputs := self._llm.output_handler:
+            await asyncio.wait([outputs], timeout=HEALTH_SECONDS)
+        else:
+            await asyncio.sleep(HEALTH_SECONDS)
