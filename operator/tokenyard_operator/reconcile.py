@@ -156,7 +156,9 @@ class Loop:
         if changed or time.monotonic() >= self._reports_due:
             pods = self._pods()
             frontends = [pod for pod in pods if pod.role == FRONTEND and pod.ready]
-            answers = await poller.answers(frontends)
+            # One that is shutting down still has load, and may hold a request that must wake the pool.
+            leaving = [p for p in pods if p.role == FRONTEND and p.may_hold_requests and not p.ready]
+            answers = await poller.answers(frontends + leaving if self._sizes else frontends)
             reports = workers_known(frontends, answers, reports)
             self._sizes = self._scaler.size(resource, answers, self._observe())
             warnings = await poller.warnings(self._key.namespace, [p for p in pods if p.is_being_set_up])

@@ -54,6 +54,23 @@ def test_losing_a_secret_is_reported_and_stops_no_pod(kube):
     assert kube.pods("chat").keys() == pods
 
 
+def test_a_missing_key_secret_closes_an_open_door_but_leaves_a_guarded_one(kube):
+    def mounted():
+        volumes = kube.get("Deployment", "chat-frontend")["spec"]["template"]["spec"]["volumes"]
+        return [volume["secret"]["secretName"] for volume in volumes if volume["name"] == "api-keys"]
+
+    kube.create(resource())
+    kube.wait("chat", "Ready")
+    kube.edit("chat", credentials={"apiKeys": {"secret": "keys"}})
+    kube.wait("chat", "Stalled", "SecretMissing")
+    assert mounted() == ["keys"]
+    kube.create(secret("keys", {"alice": PASSWORD}))
+    kube.wait("chat", "Ready")
+    kube.edit("chat", credentials={"apiKeys": {"secret": "kyes"}})
+    kube.wait("chat", "Stalled", "SecretMissing")
+    assert mounted() == ["keys"]
+
+
 def test_the_charts_secret_is_copied_and_rotated_only_where_selected(admin, kube, request):
     home, sharing = Kube(admin.http, "tokenyard"), admin.new_namespace("sharing")
     request.addfinalizer(sharing.delete_namespace)

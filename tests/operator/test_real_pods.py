@@ -85,6 +85,12 @@ def test_replace_needs_no_spare_gpu_and_rolls_back_a_crash(node, on_node, one_gp
     ((name, pod),) = on_node.pods("chat").items()
     assert name not in first and pod["status"]["containerStatuses"][0]["restartCount"] == 0
 
+    with steady_client(node, on_node, "chat", MODEL):
+        on_node.edit("chat", engine={"args": ["--preflight-failure=RuntimeError: seen without a GPU"]})
+        message = on_node.wait("chat", "Stalled", "EngineCrashed", timeout=400)["message"]
+    assert "preflight failed" in message and "seen without a GPU" in message
+    assert on_node.pods("chat").keys() == {name}
+
     on_node.edit("chat", engine={"args": ["--start-failure=RuntimeError: only with a GPU"]})
     message = on_node.wait("chat", "Stalled", "EngineCrashed", timeout=400)["message"]
     assert "rolled back" in message and "only with a GPU" in message

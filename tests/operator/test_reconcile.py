@@ -133,6 +133,58 @@ def test_replace_rolls_back_and_retries_on_request(kube, chat):
     eventually(lambda: len(kube.list("ControllerRevision")) == 2)
 
 
+def test_replace_keeps_the_frontends_on_the_old_api_through_a_rollback(kube, chat):
+    frontends = kube.pods("chat", "frontend").keys()
+    kube.edit("chat", task="embed", workers={"rollout": "Replace"} | pretend("crash"))
+    assert "rolled back" in kube.wait("chat", "Stalled", "EngineCrashed")["message"]
+    kube.wait("chat", "Available")
+    assert kube.pods("chat", "frontend").keys() == frontends
+
+
+def test_a_pod_that_is_evicted_while_it_loads_is_named_and_rolled_back(kube, chat):
+    kube.edit("chat", workers={"rollout": "Replace"} | pretend("loading"))
+    kube.wait("chat", "Reconciling", "Loading")
+    (pod,) = kube.pods("chat")
+    evicted = {"phase": "Failed", "reason": "Evicted", "message": 'Usage of EmptyDir volume "cache" exceeds'}
+    kube.patch("Pod", f"{pod}/status", {"status": evicted})
+    kube.wait("chat", "Available")
+    message = kube.wait("chat", "Stalled", "Evicted")["message"]
+    assert "rolled back" in message and "EmptyDir" in message
+
+
+def test_previous_pods_that_do_not_come_back_are_named(kube, chat):
+    kube.edit("chat", workers={"rollout": "Replace"} | pretend("crash"))
+    kube.wait("chat", "Stalled", "EngineCrashed")
+    kube.wait("chat", "Available")
+    ((name, pod),) = kube.pods("chat").items()
+    waiting = {"waiting": {"reason": "ErrImagePull", "message": "manifest unknown"}}
+    status = {
+        "conditions": [{"type": "Ready", "status": "False"}],
+        "containerStatuses": [pod["status"]["containerStatuses"][0] | {"ready": False, "state": waiting}],
+    }
+    kube.patch("Pod", f"{name}/status", {"status": status})
+    assert "previous pods fail too" in kube.wait("chat", "Stalled", "ImageNotFound")["message"]
+
+
+def test_a_refused_template_after_a_revert_leaves_the_reverted_spec_running(kube, chat):
+    kube.edit("chat", workers=pretend("loading"))
+    kube.wait("chat", "Reconciling", "Loading")
+    (abandoned,) = kube.pods("chat").keys() - chat
+    kube.patch("Pod", abandoned, {"metadata": {"finalizers": ["example.com/slow"]}})
+    kube.edit("chat", workers={"podTemplate": None})
+    kube.wait("chat", "Ready")
+    kube.edit("chat", workers={"podTemplate": {"spec": {"hostNetwork": True}}})
+    kube.wait("chat", "Stalled", "PodTemplateRefused")
+    template = kube.get("Deployment", "chat-workers")["spec"]["template"]
+    kube.patch("Pod", abandoned, {"metadata": {"finalizers": None}})
+    assert "pretend" not in template["metadata"]["annotations"]
+
+
+def test_a_malformed_amount_is_named(kube):
+    kube.create(resource(workers={"resources": {"limits": {"memory": "16GB"}}}))
+    assert "16Gi" in kube.wait("chat", "Stalled", "ObjectRefused")["message"]
+
+
 def test_a_capability_that_the_engine_lacks_is_named(kube):
     kube.create(resource(capabilities={"toolParser": "hermes"}))
     message = kube.wait("chat", "CapabilitiesMet", "CapabilityMissing", "False")["message"]

@@ -179,6 +179,23 @@ def test_the_charts_host_path_cannot_be_moved_or_made_writable():
             patched(spec, settings)
 
 
+def test_a_privileged_container_of_the_chart_cannot_be_made_to_run_something_else():
+    tune = {"name": "tune", "image": "admin/tune", "securityContext": {"privileged": True}}
+    default = {
+        "initContainers": [tune | {"volumeMounts": [{"name": "script", "mountPath": "/script"}]}],
+        "volumes": [{"name": "script", "configMap": {"name": "admins"}}],
+    }
+    settings = {"podTemplates": {"workers": {"spec": default}}}
+    assert "tune" in by_name(patched(in_engine(image="mine"), settings)["initContainers"])
+    for spec in (
+        {"initContainers": [{"name": "tune", "image": "mine"}]},
+        {"initContainers": [{"name": "tune", "env": [{"name": "LD_PRELOAD", "value": "/mine"}]}]},
+        {"volumes": [{"name": "script", "configMap": {"name": "mine"}}]},
+    ):
+        with pytest.raises(TemplateRefused, match=r"container tune needs the chart's allow\.privileged"):
+            patched(spec, settings)
+
+
 def test_an_added_container_is_confined_like_the_others():
     added = by_name(patched({"initContainers": [{"name": "fetch", "image": "curl"}]})["initContainers"])
     assert added["fetch"]["securityContext"]["capabilities"] == {"drop": ["ALL"]}

@@ -64,3 +64,9 @@ def test_each_pool_has_its_own_load_and_a_silent_frontend_makes_it_partial():
         (2, False, 9),
     ]
     assert load_of("workers", {"a": busy}, observed).partial
+
+
+def test_a_gap_between_polls_counts_as_unknown_load():
+    pool = Pool(8, min=1)
+    pool.now += 700
+    assert (pool.after(590), pool.after(20)) == (8, 1)

@@ -30,6 +30,12 @@ KINDS = {
 
 _TIMEOUT = 30.0
 _PAGE = 200
+# An unknown field, a malformed value, and an admission webhook that does not answer.
+_REFUSED_WITH_500 = (
+    "failed to create typed patch object",
+    "failed to convert new object",
+    "failed calling webhook",
+)
 
 
 class ApiFailure(Exception):
@@ -41,10 +47,12 @@ class ApiFailure(Exception):
 
     @property
     def is_refusal(self) -> bool:
-        """Whether the same request would fail again. An unknown field in an apply is given a 500."""
+        """Whether the same request would fail again."""
         if "because it is being terminated" in self.message:
             return False  # The resource is about to go with its namespace.
-        return self.status in (400, 403, 413, 422) or "failed to create typed patch object" in self.message
+        return self.status in (400, 403, 413, 422) or any(
+            words in self.message for words in _REFUSED_WITH_500
+        )
 
 
 class Api:

@@ -22,9 +22,15 @@ class Need(NamedTuple):
     # Entries that must each hold one word.
     entries: tuple[str, ...] = ()
 
-    def blocks(self, role: Role) -> bool:
-        """Whether a new pod would be no use without it. Without API keys, a frontend refuses everyone."""
-        return self.use == "registries" or (self.use != "apiKeys" and role != FRONTEND)
+    def blocks(self, role: Role, guarded: bool) -> bool:
+        """Whether new pods should wait for it.
+
+        Frontends without API keys refuse everyone. That is better than an open door, but worse than
+        frontends that are `guarded` by other keys.
+        """
+        if self.use == "apiKeys":
+            return guarded
+        return self.use == "registries" or role != FRONTEND
 
 
 def shared_need(resource: InferenceDeployment, settings: Settings) -> Need | None:

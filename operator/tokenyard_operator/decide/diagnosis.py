@@ -35,6 +35,14 @@ def diagnose(pod: Pod, observed: Observed) -> Trouble | None:
     return next(filter(None, troubles), None)
 
 
+def eviction(pod: Pod) -> Trouble | None:
+    """By the kubelet, which leaves the pod behind as a record."""
+    status = pod.body.get("status", {})
+    if pod.leaving or status.get("reason") != "Evicted":
+        return None
+    return Trouble(Cause.EVICTED, f"Pod {pod.name} was evicted before it was ready: {status.get('message')}")
+
+
 def progress(pod: Pod, observed: Observed) -> tuple[str, str]:
     """The reason and message for a pod that is on its way."""
     if detail := next((view.detail for view in observed.views(pod) if view.detail), None):

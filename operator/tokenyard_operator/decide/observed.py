@@ -36,6 +36,10 @@ class Pod:
         self.ready = self.alive and condition(body, "Ready").get("status") == "True"
 
     @property
+    def may_hold_requests(self) -> bool:
+        return self.ready or (self.leaving and self.phase == "Running")
+
+    @property
     def is_being_set_up(self) -> bool:
         """On a node, but with containers still to start: Events may know more than its status."""
         return self.alive and self.phase == "Pending" and bool(self.containers)

@@ -34,7 +34,8 @@ class Plan(NamedTuple):
 def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) -> Plan:
     pools = {name: roll_out(resource, name, settings, observed) for name in resource.spec.pools}
     serving_old = any(
-        not r.proven and any(p.ready for p in observed.pods_of(name)) for name, r in pools.items()
+        not rollout.proven and (rollout.can_roll_back or any(pod.ready for pod in observed.pods_of(name)))
+        for name, rollout in pools.items()
     )
     frontend = roll_out(resource, FRONTEND, settings, observed, keep_api=serving_old)
     rollouts = {rollout.role: rollout for rollout in (*pools.values(), frontend)}

@@ -8,12 +8,13 @@ a verdict on the revision, written before the Deployment is, so an operator that
 from dataclasses import dataclass, replace
 
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_operator.decide.diagnosis import diagnose
+from tokenyard_operator.decide.diagnosis import diagnose, eviction
 from tokenyard_operator.decide.observed import Observed, Pod, condition, moment
 from tokenyard_operator.decide.revisions import Revision, Verdict, inputs_of, same_api
 from tokenyard_operator.decide.troubles import Cause, Trouble, refusal
 from tokenyard_operator.render import pod_template
 from tokenyard_operator.render.deployments import replaces
+from tokenyard_operator.render.frontend import has_api_keys
 from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.render.names import PREFLIGHT, Role
 from tokenyard_operator.settings import Settings
@@ -34,6 +35,8 @@ class Rollout:
     held: bool
     trouble: Trouble | None
     in_preflight: bool = False
+    # Whether `Replace` has a working revision to go back to.
+    can_roll_back: bool = False
 
     @property
     def proven(self) -> bool:
@@ -60,8 +63,8 @@ def roll_out(
     held = target is None
     if (target := target or latest) is None:
         return Rollout(role, [], None, None, held, blocker)
-    if latest and target.number != latest.number:
-        target = replace(target, number=latest.number + 1)
+    if latest:
+        target = replace(target, number=latest.number + (target.id != latest.id))
 
     others = [revision for revision in history if revision.id != target.id]
     fallback = next((r for r in reversed(others) if r.verdict == Verdict.WORKING), None)
@@ -69,10 +72,12 @@ def roll_out(
         fallback = None
     kept = [r for r in others if r is fallback or any(pod.revision == r.id for pod in pods)]
     trouble = _trouble(role, target, observed)
-    running = target
-    if fallback and replaces(resource, role):
+    running, can_roll_back = target, fallback is not None and replaces(resource, role)
+    if fallback and can_roll_back:
         target, trouble = _judge(target, trouble, observed)
         running = target if target.verdict == Verdict.PASSED_PREFLIGHT else fallback
+        if target.verdict == Verdict.ROLLED_BACK:
+            trouble = _failed_return(role, fallback, observed) or trouble
     elif (
         trouble
         and trouble.reason == Cause.NO_GPU_FREE
@@ -81,7 +86,9 @@ def roll_out(
         advice = f"The old pods go on serving. To update without a spare GPU, set {role}.rollout: Replace."
         trouble = replace(trouble, advice=advice)
     in_preflight = running is fallback and target.verdict == Verdict.UNTRIED and not held
-    return Rollout(role, [*kept, target], target, running, held, blocker or trouble, in_preflight)
+    return Rollout(
+        role, [*kept, target], target, running, held, blocker or trouble, in_preflight, can_roll_back
+    )
 
 
 def _note_success(revision: Revision, pods: list[Pod]) -> Revision:
@@ -99,8 +106,9 @@ def _choose(
     settled = (Verdict.WORKING, Verdict.ROLLED_BACK)
     if recorded and (recorded.verdict in settled or _is_loading(recorded, role, observed)):
         return recorded, None
+    guarded = any(r.verdict == Verdict.WORKING and has_api_keys(r.template) for r in history[-1:])
     for need, trouble in observed.polled.secret_troubles.items():
-        if need.blocks(role):
+        if need.blocks(role, guarded):
             return recorded, trouble
     try:
         template = pod_template(resource, role, settings, observed.polled.account_secrets.get(role, []))
@@ -120,7 +128,10 @@ def _is_loading(revision: Revision, role: Role, observed: Observed) -> bool:
 
 def _trouble(role: Role, target: Revision, observed: Observed) -> Trouble | None:
     pods = observed.pods_of(role)
-    found = [diagnose(pod, observed) for pod in pods if pod.revision == target.id]
+    own = [pod for pod in pods if pod.revision == target.id]
+    found = [diagnose(pod, observed) for pod in own]
+    if target.verdict != Verdict.WORKING:
+        found += map(eviction, own)
     for body in observed.find("Deployment", role):
         if failure := condition(body, "ReplicaFailure"):
             found.append(refusal("A pod", failure["message"], moment(failure.get("lastTransitionTime"))))
@@ -140,8 +151,21 @@ def _judge(target: Revision, trouble: Trouble | None, observed: Observed) -> tup
             failed, fact=f"The preflight failed, so no pod was replaced. {failed.fact}"
         )
     if target.verdict == Verdict.PASSED_PREFLIGHT:
-        if not trouble or not trouble.stalls or observed.now < (trouble.short_since or 0) + ROOM_PATIENCE:
+        if not trouble or not _is_final(trouble, observed):
             return target, None
         failure = Trouble(trouble.reason, f"The update was rolled back. {trouble.safe_fact}")
         target = replace(target, verdict=Verdict.ROLLED_BACK, failure=failure)
     return target, target.failure
+
+
+def _is_final(trouble: Trouble, observed: Observed) -> bool:
+    return trouble.stalls and observed.now >= (trouble.short_since or 0) + ROOM_PATIENCE
+
+
+def _failed_return(role: Role, previous: Revision, observed: Observed) -> Trouble | None:
+    trouble = _trouble(role, previous, observed)
+    if not trouble or not _is_final(trouble, observed):
+        return None
+    return replace(
+        trouble, fact=f"The update was rolled back, but the previous pods fail too. {trouble.fact}"
+    )

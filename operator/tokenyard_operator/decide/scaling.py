@@ -21,6 +21,8 @@ from tokenyard_operator.render.names import FRONTEND, Role
 
 # Seconds for which more pods must be needed. A burst is over before a model has loaded.
 GROW_AFTER = 6
+# Seconds without a poll, after which the load in between counts as unknown.
+_LONGEST_GAP = 30
 
 
 class Load(NamedTuple):
@@ -33,8 +35,7 @@ class Load(NamedTuple):
 
 def load_of(pool: PoolName, answers: Mapping[str, FrontendReport], observed: Observed) -> Load:
     heard = answers.values()
-    # A frontend that is shutting down still has streams, and is no longer asked.
-    serving = [pod.name for pod in observed.pods_of(FRONTEND) if pod.ready or pod.leaving]
+    serving = [pod.name for pod in observed.pods_of(FRONTEND) if pod.may_hold_requests]
     return Load(
         sum(r.running + r.queued if pool == "workers" else r.legs.get(pool, 0) for r in heard),
         not answers or not answers.keys() >= set(serving),
@@ -51,6 +52,8 @@ class PoolScaler:
         self._shortage: tuple[float, int] | None = None
 
     def update(self, rules: Autoscaling, load: Load, loading: bool, now: float) -> None:
+        if now - self._peaks[-1][0] > _LONGEST_GAP:
+            self._remember(self.replicas, now, seconds(rules.idle_after))
         needed = min(self._needed(rules, load, loading), rules.max)
         if needed <= self.replicas:
             self._shortage = None

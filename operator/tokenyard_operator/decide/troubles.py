@@ -23,6 +23,7 @@ class Cause(StrEnum):
     OBJECT_REFUSED = "ObjectRefused"
     NAME_TAKEN = "NameTaken"
     VOLUME_UNAVAILABLE = "VolumeUnavailable"
+    EVICTED = "Evicted"
     CONTAINER_FAILED = "ContainerFailed"
     CAPABILITY_MISSING = "CapabilityMissing"
     TRANSFER_FAULT = "TransferFault"
@@ -44,6 +45,7 @@ ADVICE: dict[str, str] = {
     Cause.OBJECT_REFUSED: "Correct the field that it names.",
     Cause.NAME_TAKEN: "Delete it, or give this resource another name.",
     Cause.VOLUME_UNAVAILABLE: "Create the volume. A claim for pods on several nodes must be ReadWriteMany.",
+    Cause.EVICTED: "Give it more cache.size, disk or memory, and delete the evicted pod.",
     Cause.CONTAINER_FAILED: "Read the container's log.",
     Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
     Cause.TRANSFER_FAULT: "Workers do its work. Compare the pools' args, and check the network between them.",
@@ -94,4 +96,10 @@ def refusal(subject: str, message: str, since: float | None = None) -> Trouble:
         return Trouble(Cause.POD_SECURITY_REFUSED, fact)
     if "exceeded quota" in message or "failed quota" in message:
         return Trouble(Cause.QUOTA_EXCEEDED, fact, short_since=since)
+    if "quantities must match" in message:
+        return Trouble(
+            Cause.OBJECT_REFUSED, fact, advice="Write the amounts in resources like 500m, 16G or 16Gi."
+        )
+    if "failed calling webhook" in message:
+        return Trouble(Cause.OBJECT_REFUSED, fact, advice="Repair that admission webhook.")
     return Trouble(Cause.OBJECT_REFUSED, fact)

@@ -15,6 +15,7 @@ from tokenyard_operator.settings import Settings
 
 API_KEYS = "/etc/tokenyard/api-keys"
 
+_KEYS_VOLUME = "api-keys"
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 
 
@@ -22,9 +23,9 @@ def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
     spec, options = resource.spec, _options(resource, settings)
     mounts, volumes = [LINK_MOUNT, *adapter_mounts(spec)], adapter_volumes(resource)
     if keys := spec.credentials.api_keys:
-        mounts.append({"name": "api-keys", "mountPath": API_KEYS, "readOnly": True})
+        mounts.append({"name": _KEYS_VOLUME, "mountPath": API_KEYS, "readOnly": True})
         # Without the Secret the folder is empty, and no key opens the door.
-        volumes.append({"name": "api-keys", "secret": {"secretName": keys.secret, "optional": True}})
+        volumes.append({"name": _KEYS_VOLUME, "secret": {"secretName": keys.secret, "optional": True}})
     # Kubernetes makes a limit the request too, unless we set one, which might then exceed it.
     requests = {
         name: value for name, value in _REQUESTS.items() if name not in spec.frontend.resources.limits
@@ -45,6 +46,10 @@ def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
         "terminationGracePeriodSeconds": ceil(options.drain_timeout) + 10,
     }
     return pod(resource, FRONTEND, settings, FRONTEND, parts)
+
+
+def has_api_keys(template: Json) -> bool:
+    return any(volume["name"] == _KEYS_VOLUME for volume in template["spec"].get("volumes", []))
 
 
 def wait_for_worker(spec: Spec) -> float:

@@ -16,7 +16,7 @@ from tokenyard_operator.render.names import (
     roles,
     selector,
 )
-from tokenyard_operator.render.rights import account_of, check_rights
+from tokenyard_operator.render.rights import account_of, check_rights, containers_of
 from tokenyard_operator.settings import Settings
 
 LINK_TLS = "/etc/tokenyard/link"
@@ -89,7 +89,7 @@ def customize(
     trusted = _overlay(base, _defaults(role, settings))
     result = _overlay(trusted, roles(resource.spec)[role].pod_template)
     result = merge(result, {"metadata": {"labels": labels(resource, role)}})
-    check_rights(trusted, result, settings.allow)
+    check_rights(trusted, result, settings.allow, ours=[each["name"] for each in containers_of(base)])
 
     names = [*resource.spec.credentials.registries]
     if settings.pull_secret.shared_with(resource.metadata.namespace):

@@ -4,7 +4,7 @@ The operator makes pods for people who may not be allowed to make pods. So whate
 adds beyond the `restricted` Pod Security profile is refused, unless the chart allows it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tokenyard_operator.render.merge import TemplateRefused
@@ -22,10 +22,16 @@ _LOOSENERS = ("privileged", "procMount", "seLinuxOptions", "sysctls", "windowsOp
 _APPARMOR = "container.apparmor.security.beta.kubernetes.io/"
 
 
-def check_rights(trusted: Json, pod: Json, allow: Allow) -> None:
-    """Refuses what `pod` claims beyond `trusted`, which is the same pod without the user's template."""
+def check_rights(trusted: Json, pod: Json, allow: Allow, ours: Collection[str]) -> None:
+    """Refuses what `pod` claims beyond `trusted`, which is the same pod without the user's template.
+
+    The chart's rights for the containers in `ours` are meant for what users run. Those of a container that
+    the chart adds are not, so they lapse if the user changes it or what it mounts.
+    """
     try:
-        claims = set(_claims(pod, allow)) - set(_claims(trusted, allow))
+        as_given, now = _with_volumes(trusted), _with_volumes(pod)
+        changed = {name for name in as_given if name not in ours and as_given[name] != now.get(name)}
+        claims = set(_claims(pod, allow)) - set(_claims(trusted, allow, without=changed))
     except (AttributeError, KeyError, TypeError):
         raise TemplateRefused("podTemplate has a field of the wrong type") from None
     allowed = {name for name, value in allow.model_dump().items() if value is True}
@@ -34,7 +40,22 @@ def check_rights(trusted: Json, pod: Json, allow: Allow) -> None:
         raise TemplateRefused("podTemplate: " + "; ".join(needs))
 
 
-def _claims(pod: Json, allow: Allow) -> Iterator[Claim]:
+def containers_of(pod: Json) -> list[Json]:
+    return [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]
+
+
+def _with_volumes(pod: Json) -> dict[str, list[Json | None]]:
+    volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
+    return {
+        container["name"]: [
+            container,
+            *(volumes.get(m.get("name")) for m in container.get("volumeMounts", [])),
+        ]
+        for container in containers_of(pod)
+    }
+
+
+def _claims(pod: Json, allow: Allow, without: Collection[str] = ()) -> Iterator[Claim]:
     spec = pod["spec"]
     yield from (("hostNamespaces", key) for key in ("hostNetwork", "hostPID", "hostIPC") if spec.get(key))
     yield from _account_claims(spec, allow)
@@ -43,7 +64,7 @@ def _claims(pod: Json, allow: Allow) -> Iterator[Claim]:
     yield from (("privileged", key) for key in annotations if key.startswith(_APPARMOR))
     on_host = {v["name"]: v for v in spec.get("volumes", []) if v.keys() - _CONFINED_VOLUMES}
     yield from (("hostPaths", f"volume {volume}") for volume in on_host.values())
-    for container in (*spec.get("initContainers", []), *spec["containers"]):
+    for container in (each for each in containers_of(pod) if each["name"] not in without):
         for value, what in _container_claims(container, spec.get("securityContext", {}), on_host):
             yield value, f"{what} in container {container['name']}"
 
