@@ -1,29 +1,23 @@
-"""Starts the operator.
-
-kopf does the watching, and only feeds the store: its own timers and change handlers would add finalizers
-and annotations to what they match. If one of its watches dies, the process exits and is restarted.
-"""
+"""Starts the operator."""
 
 import argparse
 import asyncio
+import gc
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import kopf
+import uvloop
 from kubernetes.aio import client, config
 
 from tokenyard_api import logs
-from tokenyard_api.resource import KIND
 from tokenyard_operator import metrics
-from tokenyard_operator.cluster.api import KINDS, Api, ApiFailure
+from tokenyard_operator.cluster.api import Api, ApiFailure
 from tokenyard_operator.cluster.polling import Poller
-from tokenyard_operator.cluster.store import OWNED_KINDS, Store
-from tokenyard_operator.reconcile import Operator
-from tokenyard_operator.render.names import OWNER
+from tokenyard_operator.cluster.watches import kopf_settings, watch
+from tokenyard_operator.reconcile import CONCURRENT_PASSES, Operator
 from tokenyard_operator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,44 +25,6 @@ log = logging.getLogger(__name__)
 _SWEEP_EVERY = 600
 # For the watches of all kinds to have listed again, and the API server to be back.
 _SWEEP_DELAY = 5
-_API_CONNECTIONS = 16
-_EXIT_SECONDS = 10
-
-
-def kopf_settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False
-    # Scanning needs rights over the whole cluster.
-    settings.scanning.disabled = True
-    settings.watching.server_timeout = 300
-    settings.watching.client_timeout = 330
-    settings.watching.connect_timeout = 10
-    settings.watching.reconnect_backoff = 1
-    settings.networking.request_timeout = 60
-    settings.networking.error_backoffs = (1, 1, 2, 2, 4, 4)
-    for kind in OWNED_KINDS:
-        settings.watching.label_selectors[KINDS[kind][1]] = OWNER
-    return settings
-
-
-async def exit_soon(**_: Any) -> None:
-    """Once kopf has given up, it may wait for ever for a watch that is logging in again."""
-    asyncio.get_running_loop().call_later(_EXIT_SECONDS, os._exit, 1)
-
-
-def watch(store: Store, relisted: asyncio.Event) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
-
-    async def remember(*, event: Any, param: Any = None, **_: Any) -> None:
-        if event["type"] is None:
-            relisted.set()
-        (store.remove if event["type"] == "DELETED" else store.put)(param, event["object"])
-
-    for kind in (KIND, *OWNED_KINDS):
-        kopf.on.event(*KINDS[kind], id=kind, param=kind, registry=registry)(remember)
-    kopf.on.cleanup(registry=registry)(exit_soon)
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    return registry
 
 
 async def sweep(operator: Operator, relisted: asyncio.Event) -> None:
@@ -90,7 +46,7 @@ async def main(settings: Settings, host: str, status_port: int, metrics_port: in
         config.load_incluster_config(configuration)
     except config.ConfigException:
         await config.load_kube_config(client_configuration=configuration)
-    configuration.connection_pool_maxsize = _API_CONNECTIONS
+    configuration.connection_pool_maxsize = CONCURRENT_PASSES
     configuration.client_session_kwargs = {"trust_env": False}
     frontends = aiohttp.TCPConnector(limit=256, force_close=True)
     async with (
@@ -129,4 +85,7 @@ if __name__ == "__main__":
         logging.getLogger(name).setLevel(logging.WARNING)
     text = arguments.settings.read_bytes() if arguments.settings else b"{}"
     ports = arguments.status_port, arguments.metrics_port
-    asyncio.run(main(Settings.model_validate_json(text), arguments.host, *ports))
+    # What was imported is never garbage, and looking through it costs as much as the passes do.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    uvloop.run(main(Settings.model_validate_json(text), arguments.host, *ports))

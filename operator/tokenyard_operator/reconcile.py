@@ -39,7 +39,7 @@ class Pace(NamedTuple):
     replan: float
 
 
-SETTLED = Pace(poll=8, reports=60, replan=300)
+SETTLED = Pace(poll=10, reports=60, replan=300)
 AUTOSCALED = Pace(poll=2, reports=0, replan=300)
 UNSETTLED = Pace(poll=2, reports=0, replan=30)
 # For something outside our watches: a refusal to be lifted, or the time for a renewal's next step.
@@ -49,7 +49,7 @@ _DEBOUNCE = 0.2
 _RETRY = 3
 # How often to look whether our own Secrets are still there.
 _SECRETS_RECHECK = 240
-_CONCURRENT_PASSES = 8
+CONCURRENT_PASSES = 32
 _CREDENTIALS_SECONDS = 6
 _RESOURCES_AT_FULL_PACE = 400
 
@@ -58,7 +58,7 @@ class Operator:
     def __init__(self, api: Api, poller: Poller, settings: Settings) -> None:
         self.api, self.poller, self.settings = api, poller, settings
         self.store = Store(self._changed)
-        self.turn = asyncio.Semaphore(_CONCURRENT_PASSES)
+        self.turn = asyncio.Semaphore(CONCURRENT_PASSES)
         self.started = asyncio.Event()
         self._loops: dict[Key, Loop] = {}
 
@@ -104,8 +104,10 @@ class Loop:
         await self._operator.started.wait()
         while True:
             slowdown = 1 if self._sizes else self._operator.slowdown
+            due = asyncio.get_running_loop().time() + self._pace.poll * slowdown * random.uniform(0.9, 1.0)
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._pace.poll * slowdown * random.uniform(0.8, 1.0)):
+                # On whole seconds: polls cost less together than each on a cold CPU.
+                async with asyncio.timeout_at(round(due)):
                     await self.changed.wait()
                 await asyncio.sleep(_DEBOUNCE)
             try:

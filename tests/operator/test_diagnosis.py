@@ -2,8 +2,8 @@
 
 import pytest
 
-from tokenyard_operator.__main__ import kopf_settings
 from tokenyard_operator.cluster.store import Key, Store
+from tokenyard_operator.cluster.watches import kopf_settings
 from tokenyard_operator.decide.diagnosis import diagnose
 from tokenyard_operator.decide.observed import Observed, Pod, Polled
 from tokenyard_operator.render.names import OWNER

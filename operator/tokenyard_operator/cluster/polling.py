@@ -19,7 +19,7 @@ from tokenyard_operator.render.pods import account_name
 from tokenyard_operator.settings import Settings
 
 # Resources that share a Secret or a ServiceAccount share one read of it for this long.
-_REUSE_SECONDS = 3
+_REUSE_SECONDS = 2
 _MAX_REPORT_BYTES = 16 * 2**20
 _REPORT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3, sock_read=3)
 
