@@ -9,6 +9,7 @@ import logging
 import random
 import time
 from contextlib import suppress
+from http import HTTPStatus
 from typing import NamedTuple
 
 from tokenyard_api.resource import KIND, InferenceDeployment, InvalidResource
@@ -47,6 +48,7 @@ WAITING = Pace(poll=5, reports=0, replan=0)
 # Changes come in bursts.
 _DEBOUNCE = 0.2
 _RETRY = 3
+_PASSING_ERRORS = 2
 # How often to look whether our own Secrets are still there.
 _SECRETS_RECHECK = 240
 CONCURRENT_PASSES = 32
@@ -97,6 +99,7 @@ class Loop:
         # None while a renewal is under way.
         self._link_renewed_for: str | None = ""
         self._reports_due = self._credentials_due = self._replan_due = self._secrets_due = 0.0
+        self._internal_errors = 0
         self.changed = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
@@ -202,12 +205,15 @@ class Loop:
             await self._writer.annotate_pods(wanted.costs)
             refused = await self._writer.converge(wanted.objects, wanted.untouched)
             await self._writer.annotate_pods(wanted.nudges)
+            self._internal_errors = 0
             return refused
         except NameTaken as taken:
             return Trouble(Cause.NAME_TAKEN, str(taken))
         except ApiFailure as failure:
-            if failure.is_refusal:
-                return refusal("A Secret", failure.message)
+            # An internal error may pass. One that stays, like a webhook that is down, belongs in the status.
+            self._internal_errors += (internal := failure.status == HTTPStatus.INTERNAL_SERVER_ERROR)
+            if failure.is_refusal or (internal and self._internal_errors > _PASSING_ERRORS):
+                return refusal("A write", failure.message)
             raise
 
     async def _keep_secrets(self, resource: InferenceDeployment) -> None:

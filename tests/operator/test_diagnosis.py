@@ -3,7 +3,6 @@
 import pytest
 
 from tokenyard_operator.cluster.store import Key, Store
-from tokenyard_operator.cluster.watches import kopf_settings
 from tokenyard_operator.decide.diagnosis import diagnose
 from tokenyard_operator.decide.observed import Observed, Pod, Polled
 from tokenyard_operator.render.names import OWNER
@@ -71,8 +70,3 @@ async def test_the_store_forgets_what_went_while_a_watch_was_broken():
     store.put("Pod", {"metadata": meta | {"resourceVersion": "9"}, "status": {"phase": "Pending"}})
     await store.synchronize(EmptyCluster(), [], fill=False)
     assert (woken, store.group(Key("n", "chat"))) == ([Key("n", "chat")] * 2, {})
-
-
-def test_a_silent_watch_times_out():
-    watching = kopf_settings().watching
-    assert 0 < watching.server_timeout < watching.client_timeout

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.operator import resource
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 from tokenyard_api.resource import KIND
 from tokenyard_operator.cluster.store import OWNED_KINDS
 from tokenyard_operator.render.names import OWNER
@@ -183,6 +183,33 @@ def test_a_refused_template_after_a_revert_leaves_the_reverted_spec_running(kube
 def test_a_malformed_amount_is_named(kube):
     kube.create(resource(workers={"resources": {"limits": {"memory": "16GB"}}}))
     assert "16Gi" in kube.wait("chat", "Stalled", "ObjectRefused")["message"]
+
+
+def test_an_admission_webhook_that_is_down_is_named_and_outlasted(kube, kubectl):
+    hook = {
+        "name": "down.example.com",
+        "clientConfig": {"url": f"https://127.0.0.1:{free_port()}"},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": kube.namespace}},
+        "rules": [
+            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["services"]}
+        ],
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
+    document = json.dumps(kind | {"metadata": {"name": kube.namespace}, "webhooks": [hook]})
+    kubectl("create", "-f", "-", input=document)
+    service = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": "a"},
+        "spec": {"ports": [{"port": 1}]},
+    }
+    eventually(lambda: kube.http.post(kube.path("Service"), params={"dryRun": "All"}, json=service).is_error)
+    kube.create(resource())
+    assert "down.example.com" in kube.wait("chat", "Stalled", "ObjectRefused")["message"]
+    kubectl("delete", "-f", "-", input=document)
+    kube.wait("chat", "Ready")
 
 
 def test_a_capability_that_the_engine_lacks_is_named(kube):

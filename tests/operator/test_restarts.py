@@ -5,8 +5,10 @@ from contextlib import suppress
 
 import aiohttp
 import pytest
+import yaml
 from kubernetes.aio import config
 
+from tests.support.cables import Cable
 from tests.support.operator import pull_secret, resource
 from tests.support.processes import eventually
 from tokenyard_api.resource import KIND
@@ -137,3 +139,36 @@ def test_it_converges_after_the_api_server_restarts(control_plane, kube, operato
 
     eventually(converged, timeout=300, interval=0.5)
     assert pods < kube.pods("chat").keys() and len(kube.list("Pod")) == 7
+
+
+async def test_an_edit_is_seen_after_the_watches_have_gone_silent(kube, operator):
+    path = operator.folder / "kubeconfig"
+    direct = path.read_text()
+    through = yaml.safe_load(direct)
+    cluster = through["clusters"][0]["cluster"]
+    cable = Cable(int(cluster["server"].rpartition(":")[2]))
+    # The certificate does not name the cable's address.
+    through["clusters"][0]["cluster"] = {
+        "server": f"https://{cable.address}",
+        "insecure-skip-tls-verify": True,
+    }
+
+    def restart(kubeconfig):
+        with operator.stopped():
+            path.write_text(kubeconfig)
+
+    def converged():
+        operator.restart_if_exited()
+        return kube.conditions("chat").get("Ready", {}).get("status") == "True"
+
+    try:
+        async with cable:
+            await asyncio.to_thread(restart, yaml.safe_dump(through))
+            kube.create(resource())
+            await asyncio.to_thread(kube.wait, "chat", "Ready")
+            cable.go_silent()
+            kube.edit("chat", workers={"replicas": 2})
+            await asyncio.to_thread(eventually, converged, timeout=400, interval=1)
+    finally:
+        restart(direct)
+    assert len(kube.pods("chat")) == 2

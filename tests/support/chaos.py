@@ -6,53 +6,18 @@ import random
 import signal
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, suppress
-from functools import partial
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import aiohttp
 
+from tests.support.cables import Cable
 from tests.support.engines import launch_mock
 from tests.support.sidecars import Sidecar
 from tokenyard_worker.mock.model import Model
 
 FAULTS = ("kill engine", "kill sidecar", "freeze", "cut link", "drain")
 _MODEL, _FLAGS = Model(), ("--step-ms=10",)
-
-
-class Cable:
-    """Carries a sidecar's ports from another loopback address, until it is cut."""
-
-    def __init__(self, *ports):
-        self.address, self._ports, self._open = f"127.0.0.2:{ports[0]}", ports, set()
-
-    async def __aenter__(self):
-        self._servers = [
-            await asyncio.start_server(partial(self._connect, port), "127.0.0.2", port)
-            for port in self._ports
-        ]
-
-    async def __aexit__(self, *_):
-        for server in self._servers:
-            server.close()
-        self.cut()
-
-    def cut(self):
-        while self._open:
-            self._open.pop().transport.abort()
-
-    async def _connect(self, port, reader, writer):
-        with suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-            self._open |= {writer, far_writer}
-            await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
-        writer.close()
-
-    async def _carry(self, reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(2**16):
-                writer.write(data)
-        writer.close()
 
 
 class Chaos:

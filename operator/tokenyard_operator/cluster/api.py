@@ -30,12 +30,8 @@ KINDS = {
 
 _TIMEOUT = 30.0
 _PAGE = 200
-# An unknown field, a malformed value, and an admission webhook that does not answer.
-_REFUSED_WITH_500 = (
-    "failed to create typed patch object",
-    "failed to convert new object",
-    "failed calling webhook",
-)
+# An unknown field, and a malformed value.
+_REFUSED_WITH_500 = ("failed to create typed patch object", "failed to convert new object")
 
 
 class ApiFailure(Exception):

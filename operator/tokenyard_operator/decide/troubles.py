@@ -100,6 +100,6 @@ def refusal(subject: str, message: str, since: float | None = None) -> Trouble:
         return Trouble(
             Cause.OBJECT_REFUSED, fact, advice="Write the amounts in resources like 500m, 16G or 16Gi."
         )
-    if "failed calling webhook" in message:
-        return Trouble(Cause.OBJECT_REFUSED, fact, advice="Repair that admission webhook.")
+    if message.startswith("Internal error"):
+        return Trouble(Cause.OBJECT_REFUSED, fact, advice="Tell the cluster's administrator.")
     return Trouble(Cause.OBJECT_REFUSED, fact)
