@@ -5,7 +5,7 @@ prefixes that share a key can only send a request to a worker that has to comput
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from zlib import crc32
 
 STRIDE = 64
@@ -21,9 +21,10 @@ def root(salt: str, adapter_id: str) -> int:
     return crc32(f"{salt}\0{adapter_id}".encode())
 
 
-def keys(tokens: bytes, key: int, depth: int = 0) -> Iterator[int]:
+def keys(tokens: bytes, key: int, depth: int = 0) -> list[int]:
     """Of the prefixes that end within `tokens`, which follow `depth` tokens whose key is `key`."""
-    start = 0
+    found, start = [], 0
     for end in range((STRIDE - depth % STRIDE) * TOKEN_BYTES, len(tokens) + 1, STRIDE * TOKEN_BYTES):
-        yield (key := crc32(tokens[start:end], key))
+        found.append(key := crc32(tokens[start:end], key))
         start = end
+    return found

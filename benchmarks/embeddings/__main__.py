@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
@@ -45,7 +46,7 @@ def start(name: str, stack: Stack, model: Path, core: str) -> contestants.Wait:
     flags = contestants.start_core(stack, model, fake) if core == "fake" else list(cpu.FLAGS)
     if name == VLLM:
         return contestants.start_vllm_serve(stack, model, flags)
-    options = {"task": "embed", "use_vllm_tokenizer": name == TEXT}
+    options: dict[str, Any] = {"task": "embed", "use_vllm_tokenizer": name == TEXT}
     contestants.start_bridge(stack, model, flags, **options)
     return contestants.start_data_plane(stack, model, "bridge", [], 1, **options)
 

@@ -4,7 +4,17 @@ from benchmarks.routing import chats, cost
 from benchmarks.serving.report import table
 
 if __name__ == "__main__":
-    rows = [[name, *chats.measure(name).cells()] for name in chats.SETUPS]
-    header = ["Setup", "Prefix hit rate", "Busiest worker, of the mean", "First token: mean, median, ms"]
+    rows = [
+        [start, name, *chats.measure(name, stagger).cells()]
+        for start, stagger in chats.STARTS.items()
+        for name in chats.SETUPS
+    ]
+    header = [
+        "Start",
+        "Setup",
+        "Prefix hit rate",
+        "Busiest worker, of the mean",
+        "First token: mean, median, ms",
+    ]
     print(table(header, rows), end="\n\n")
     print(table(["Prompt tokens", "Choosing among 100 workers, µs", "Sidecar's KV events, µs"], cost.rows()))

@@ -21,6 +21,8 @@ ROUTED, ROUND_ROBIN, ONE_CACHE = SETUPS = ("Routed", "Round robin", "One cache")
 WORKERS, CACHED_TOKENS, PREFILL_MICROS = 8, 65_536, 100
 CHATS, AT_ONCE, TURNS = 256, 64, 8
 SYSTEM, NEW, GENERATED = 1000, 400, 100
+# Seconds over which the first 64 chats begin. A turn takes about 1.5.
+STARTS = {"Spread over a turn": 1.5, "All at once": 0.0}
 
 
 class Result(NamedTuple):
@@ -34,7 +36,7 @@ class Result(NamedTuple):
         return [f"{self.hit_rate:.1%}", f"{busiest:.2f}", times]
 
 
-def measure(setup: str) -> Result:
+def measure(setup: str, stagger: float) -> Result:
     # One worker stands for all eight, with their cache and their speed.
     count, size = (1, WORKERS) if setup == ONE_CACHE else (WORKERS, 1)
     flags = (f"--cache-blocks={size * CACHED_TOKENS // 16}", f"--prefill-us={PREFILL_MICROS / size}")
@@ -43,7 +45,9 @@ def measure(setup: str) -> Result:
         # For round robin, the client takes turns among frontends that have one worker each.
         groups = [[worker] for worker in workers] if setup == ROUND_ROBIN else [workers] * 2
         frontends = [yard.frontend(*group, python=light_python()) for group in groups]
-        times = uvloop.run(_drive(cycle([frontend.wait_for_workers().url for frontend in frontends])))
+        times = uvloop.run(
+            _drive(cycle([frontend.wait_for_workers().url for frontend in frontends]), stagger)
+        )
         cached, prompts = (
             sum(frontend.metric(f"tokenyard_{kind}_tokens_total") for frontend in frontends)
             for kind in ("cached", "prompt")
@@ -72,10 +76,11 @@ def _chats() -> Iterator[list[bytes]]:
         yield bodies
 
 
-async def _drive(urls: Iterator[str]) -> list[float]:
+async def _drive(urls: Iterator[str], stagger: float) -> list[float]:
     chats, times, headers = iter(list(_chats())), [], {"Content-Type": "application/json"}
 
-    async def client(session: aiohttp.ClientSession) -> None:
+    async def client(session: aiohttp.ClientSession, delay: float) -> None:
+        await asyncio.sleep(delay)
         for body in (body for chat in chats for body in chat):
             began = time.monotonic()
             async with session.post(f"{next(urls)}/v1/completions", data=body, headers=headers) as response:
@@ -85,5 +90,5 @@ async def _drive(urls: Iterator[str]) -> list[float]:
                     raise SystemExit(f"A reply is not whole: {content[-300:]!r}")
 
     async with aiohttp.ClientSession() as session:
-        await asyncio.gather(*(client(session) for _ in range(AT_ONCE)))
+        await asyncio.gather(*(client(session, stagger * n / AT_ONCE) for n in range(AT_ONCE)))
     return times

@@ -2,7 +2,6 @@
 
 import random
 import time
-from typing import Any
 
 import msgspec
 
@@ -46,10 +45,9 @@ def _choosing(prompts: list[list[int]], chance: random.Random) -> float:
     options, library = FrontendOptions(served_name="m"), Library(None)
     fleet, model = Fleet(options, library), Model(ModelCard(fingerprint="f", served_names=["m"]))
     pool, workers = fleet.dispatcher, [Worker("", options, library, fleet) for _ in range(WORKERS)]
-    others: Any = range(40)
     for worker in workers:
         worker.models, worker.serves, worker.bit = {"m": model}, {"f": ""}, pool.caches.join()
-        worker.jobs = set(others[: chance.randrange(28, 36)])
+        worker.load.add(chance.randrange(28, 36))
     fleet.catalogue.update(workers)
     requests = [Request(pool, "f", Start()) for _ in prompts]
     for request, prompt in zip(requests, prompts, strict=True):

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.serving import dynamo, network, report
-from benchmarks.serving.contestants import CONTESTANTS, LIGHT_PYTHON, OURS, PEER
+from benchmarks.serving.contestants import CONTESTANTS, LIGHT_PYTHON, OURS, PEER, require_routing
 from benchmarks.serving.figures import FIGURES, WARM_UP, run_load
 from benchmarks.serving.model import copy_model, download, load_words
 from benchmarks.serving.plot import plot
@@ -71,12 +71,14 @@ def main() -> None:
         model = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model")
         copy_model(arguments.model_files, model)
         stacks = {
-            name: cleanup.enter_context(Stack(output / "bench-logs" / name, 8000 + 10 * number))
+            name: cleanup.enter_context(Stack(output / "bench-logs" / name, 8000 + 20 * number))
             for number, name in enumerate(names)
         }
         for wait in [CONTESTANTS[name](stack, model) for name, stack in stacks.items()]:
             wait()
         results = measure(stacks, model, arguments.figures, arguments.runs)
+        if OURS in stacks:
+            require_routing(stacks[OURS])
     (output / "bench.json").write_text(json.dumps(report.ratios(results), indent=2) + "\n")
     plot(results, output / "bench.svg")
     print(report.markdown(results, names, arguments.runs))

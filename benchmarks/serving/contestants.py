@@ -9,9 +9,16 @@ from typing import Any
 
 from benchmarks.serving import dynamo
 from benchmarks.serving.model import SERVED_NAME
-from benchmarks.serving.processes import Stack
+from benchmarks.serving.processes import Stack, get
 from tokenyard_api import cpu
-from tokenyard_api.options import BridgeOptions, EngineServer, FrontendOptions, Options, SidecarOptions
+from tokenyard_api.options import (
+    BridgeOptions,
+    EngineServer,
+    FrontendOptions,
+    MockOptions,
+    Options,
+    SidecarOptions,
+)
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.link import link_secret
 
@@ -19,17 +26,20 @@ from tokenyard_operator.link import link_secret
 LIGHT_PYTHON = Path(sys.prefix, "light/bin/python")
 
 # Offsets from a stack's port.
-_STATUS, _LINK, _SIDECAR_STATUS, _ENGINE, _ENGINE_HTTP, _CORE, _PIPE = range(1, 8)
+_STATUS, _LINK, _SIDECAR_STATUS, _ENGINE, _ENGINE_HTTP, _CORE, _PIPE, _BYSTANDER = range(1, 9)
 _VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
 
 # Returns when the stack that it has started serves.
 Wait = Callable[[], None]
 
 
-def start_core(stack: Stack, model: Path, core: str = "benchmarks.serving.engine_core") -> list[str]:
+def start_core(
+    stack: Stack, model: Path, core: str = "benchmarks.serving.engine_core", kv_events: bool = False
+) -> list[str]:
     """Returns the flags with which vLLM takes it for its own."""
     port = stack.port + _CORE
-    stack.start("core", [sys.executable, "-m", core, f"--model={model}", f"--handshake-port={port}"])
+    flags = [f"--model={model}", f"--handshake-port={port}", *["--kv-events"] * kv_events]
+    stack.start("core", [sys.executable, "-m", core, *flags])
     remote = ["--data-parallel-size-local=0", "--data-parallel-address=127.0.0.1"]
     return [*remote, f"--data-parallel-rpc-port={port}"]
 
@@ -62,8 +72,33 @@ def _write_link_secret(folder: Path) -> str:
     return str(folder)
 
 
+def _start_bystander(stack: Stack, tls: str) -> str:
+    """With one worker, a frontend has no choice and skips routing. This second one serves another model."""
+    engine, link, pipe, status = (stack.port + _BYSTANDER + number for number in range(4))
+    mock = MockOptions(
+        model="other", listen=f"127.0.0.1:{engine}", termination_log=str(stack.logs / "other.termination")
+    )
+    sidecar = SidecarOptions(
+        engine=mock.listen,
+        engine_server="mock",
+        link_tls=tls,
+        link_port=link,
+        pipe_port=pipe,
+        status_port=status,
+    )
+    stack.start("other-engine", _command(LIGHT_PYTHON, mock))
+    stack.start("other-sidecar", _command(LIGHT_PYTHON, sidecar))
+    return f"127.0.0.1:{link}"
+
+
 def start_data_plane(
-    stack: Stack, model: Path, server: EngineServer, flags: list[str], workers: int = 1, **more: Any
+    stack: Stack,
+    model: Path,
+    server: EngineServer,
+    flags: list[str],
+    workers: int = 1,
+    routed: bool = False,
+    **more: Any,
 ) -> Wait:
     """`more` are options of the frontend. Further workers are the same sidecar at other addresses."""
     port, tls = stack.port, _write_link_secret(model.parent / f"link-{stack.port}")
@@ -76,9 +111,11 @@ def start_data_plane(
         status_port=port + _SIDECAR_STATUS,
         link_tls=tls,
     )
+    addresses = [f"127.0.0.{number + 1}:{sidecar.link_port}" for number in range(workers)]
+    addresses += [_start_bystander(stack, tls)] if routed else []
     frontend = FrontendOptions(
         served_name=SERVED_NAME,
-        workers=tuple(f"127.0.0.{number + 1}:{sidecar.link_port}" for number in range(workers)),
+        workers=tuple(addresses),
         port=port,
         status_port=port + _STATUS,
         link_tls=tls,
@@ -86,7 +123,13 @@ def start_data_plane(
     )
     stack.start("sidecar", _command(LIGHT_PYTHON, sidecar))
     stack.start("frontend", _command(LIGHT_PYTHON, frontend))
-    return lambda: stack.wait_for("/metrics", f"\ntokenyard_ready_workers {workers}.0", frontend.status_port)
+    ready = f"\ntokenyard_ready_workers {len(addresses)}.0"
+    return lambda: stack.wait_for("/metrics", ready, frontend.status_port)
+
+
+def require_routing(stack: Stack) -> None:
+    if "\ntokenyard_known_prefixes 0.0" in get(stack.port + _STATUS, "/metrics"):
+        raise SystemExit(f"The frontend has learnt no prefix, so routing was idle. See {stack.logs}")
 
 
 def _lists_the_model(stack: Stack) -> Wait:
@@ -106,8 +149,8 @@ def start_bridge(stack: Stack, model: Path, flags: list[str], **more: Any) -> No
 
 
 def _tokenyard(stack: Stack, model: Path) -> Wait:
-    start_bridge(stack, model, start_core(stack, model))
-    return start_data_plane(stack, model, "bridge", [])
+    start_bridge(stack, model, start_core(stack, model, kv_events=True))
+    return start_data_plane(stack, model, "bridge", [], routed=True)
 
 
 def _tokenyard_over_vllm_rs(stack: Stack, model: Path) -> Wait:

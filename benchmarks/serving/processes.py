@@ -11,12 +11,14 @@ from typing import Self
 
 import psutil
 
+# Those whose cost counts.
+ROLES = ("frontend", "sidecar", "engine")
 _STARTUP_TIMEOUT = 600
 
 
 class Stack:
     def __init__(self, logs: Path, port: int) -> None:
-        """The API is on `port`, and the nine ports after it are free for its parts."""
+        """The API is on `port`, and the 19 ports after it are free for its parts."""
         self.logs, self.port = logs, port
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         logs.mkdir(parents=True, exist_ok=True)
@@ -36,7 +38,7 @@ class Stack:
 
     def wait_for(self, path: str, text: str, port: int | None = None) -> None:
         deadline = time.monotonic() + _STARTUP_TIMEOUT
-        while text not in _get(port or self.port, path):
+        while text not in get(port or self.port, path):
             for role, process in self._processes.items():
                 if process.poll() is not None:
                     raise SystemExit(f"The {role} exited: see {self.logs / role}.log")
@@ -49,7 +51,7 @@ class Stack:
         return {
             role: sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._tree(role))
             for role in self._processes
-            if role != "core"
+            if role in ROLES
         }
 
     def peak_mebibytes(self, *roles: str) -> float:
@@ -76,7 +78,7 @@ class Stack:
             popen.wait()
 
 
-def _get(port: int, path: str) -> str:
+def get(port: int, path: str) -> str:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     try:
         connection.request("GET", path)

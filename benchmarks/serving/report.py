@@ -9,12 +9,11 @@ from statistics import median
 from benchmarks.serving import dynamo
 from benchmarks.serving.contestants import OURS, PEER
 from benchmarks.serving.figures import FIGURES
+from benchmarks.serving.processes import ROLES
 from tokenyard_api.stubs import VLLM_VERSION
 
 # By figure and contestant: the parts of each run.
 Results = dict[str, dict[str, list[dict[str, float]]]]
-
-_ROLES = ("frontend", "sidecar", "engine")
 
 
 def _totals(runs: list[dict[str, float]]) -> list[float]:
@@ -39,7 +38,7 @@ def _spread(runs: list[dict[str, float]]) -> str:
 
 
 def _by_role(runs: list[dict[str, float]]) -> str:
-    return " + ".join(_number(median(parts[role] for parts in runs)) for role in _ROLES if role in runs[0])
+    return " + ".join(_number(median(parts[role] for parts in runs)) for role in ROLES if role in runs[0])
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

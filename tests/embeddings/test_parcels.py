@@ -11,6 +11,7 @@ from tokenyard_api.stubs import link_pb2 as pb
 from tokenyard_frontend.embeddings.inputs import make_inputs, read_request, sample_input_ids
 from tokenyard_frontend.embeddings.parcel import EmbedJob
 from tokenyard_frontend.fleet.dispatcher import Dispatcher
+from tokenyard_frontend.fleet.load import Load
 from tokenyard_frontend.model.library import Library
 from tokenyard_worker.mock.model import Model
 from tokenyard_worker.sidecar import probe
@@ -33,7 +34,7 @@ class Call:
 
 
 class Worker:
-    room, load, state = 1, 0, pb.WorkerState()
+    room, load, state = 1, Load(), pb.WorkerState()
 
     def __init__(self):
         self.jobs, self.calls, self.serves = set(), asyncio.Queue(), {"": ""}

@@ -1,17 +1,31 @@
 """Cached prefixes against load."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.engines import launch_mock
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 from tokenyard_api.stubs.link_pb2 import CacheChange
 from tokenyard_frontend.fleet import caches, routing
+from tokenyard_frontend.fleet.load import Load
 
 SHARED = "A long system prompt. " * 40
+
+
+def with_loads(loads):
+    workers = [SimpleNamespace(load=Load(), bit=1 << n, room=1) for n in range(len(loads))]
+    for worker, requests in zip(workers, loads, strict=True):
+        worker.load.add(requests)
+    return workers
+
+
+def job_with(hits):
+    return SimpleNamespace(fits=lambda _: True, hits=lambda _: hits, failed_on=None, home=None)
 
 
 @pytest.mark.parametrize(
@@ -27,11 +41,33 @@ SHARED = "A long system prompt. " * 40
     ids=["no hit", "a hit", "too busy", "a shorter hit", "the idler holder", "never far ahead"],
 )
 def test_a_hit_is_weighed_against_load(loads, hits, chosen):
-    workers = [SimpleNamespace(load=load, bit=1 << n, room=True) for n, load in enumerate(loads)]
-    job = SimpleNamespace(fits=lambda _: True, hits=lambda _: hits, failed_on=None, home=None)
-    assert routing.choose(workers, job) is workers[chosen]
+    workers, job = with_loads(loads), job_with(hits)
+    assert routing.choose(workers, job)[0] is workers[chosen]
     workers[chosen].room = False
-    assert routing.choose(workers, job) is not workers[chosen]
+    assert routing.choose(workers, job)[0] is not workers[chosen]
+
+
+def test_a_prompt_that_is_still_being_computed_counts_but_does_not_outweigh_a_long_hit():
+    workers = with_loads([1, 3])
+    workers[0].load.add(backlog=5000)
+    assert routing.choose(workers, job_with([])) == (workers[1], 0)
+    assert routing.choose(workers, job_with([(50_000, 0b01)])) == (workers[0], 50_000)
+
+
+def test_a_prompt_counts_against_its_worker_until_its_first_token(yard):
+    slow = yard.mock_worker("--step-ms=1", "--prefill-us=1000000")
+    quick = yard.enter_context(launch_mock(yard.folder, "--step-ms=1", "--prefill-us=0"))
+    late = {"link_port": free_port()}
+    frontend = yard.frontend(slow, SimpleNamespace(address=f"127.0.0.1:{late['link_port']}"))
+    frontend.wait_for_workers(1)
+    with ExitStack() as streams:
+        ThreadPoolExecutor(1).submit(frontend.complete, "a" * 1000, stream=True)
+        eventually(lambda: slow.engine.activity().running)
+        yard.worker(quick, engine_server="mock", **late)
+        frontend.wait_for_workers()
+        for number in range(4):
+            streams.enter_context(frontend.stream(f"[mock: hold after=1] {str(number) * 1500}"))
+        assert quick.activity().running == 4
 
 
 async def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):

@@ -3,7 +3,7 @@
 from tokenyard_api.adapters import AdapterFile
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_frontend.fleet.routing import by_load
+from tokenyard_frontend.fleet.routing import by_cost
 from tokenyard_frontend.fleet.worker import Worker
 from tokenyard_frontend.model.model import Model, adapter_id
 
@@ -41,7 +41,7 @@ class Catalogue:
     def find(self, name: str | None) -> tuple[Worker, Model] | None:
         """None if it is worth waiting for a worker."""
         if able := self._by_name.get(name) if name else self._ready:
-            worker = min(able, key=by_load)
+            worker = min(able, key=by_cost)
             model = worker.models[name] if name else worker.model
             return (worker, model) if model else None
         if name and name not in (names := [*self.models(), *self.adapters()]):

@@ -99,14 +99,16 @@ class Dispatcher:
         at = 0
         while at < len(self.queue):
             job = self.queue[at]
-            if worker := routing.choose(self.ready, job):
+            worker, cached = routing.choose(self.ready, job)
+            if worker:
                 del self.queue[at]
                 job.worker, job.stranded_since = worker, None
                 job.engine_adapter, job.instance = worker.serves[job.fingerprint], worker.state.instance
                 if job.home:
                     job.home.worker = worker
                 worker.jobs.add(job)
-                worker.load += 1
+                job.backlog = max(0, job.prompt_length - cached)
+                worker.load.add(1, job.backlog)
                 self.running.add(job)
                 job.start(worker)
             elif any(worker.room for worker in self.ready):
@@ -118,5 +120,6 @@ class Dispatcher:
         job.stop()
         job.worker = None
         worker.jobs.remove(job)
-        worker.load -= 1
+        worker.load.add(-1, -job.backlog)
+        job.backlog = 0
         self.running.discard(job)

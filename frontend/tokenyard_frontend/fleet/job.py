@@ -28,6 +28,8 @@ class Home:
 
 class Job(ABC):
     home: Home | None = None
+    # In tokens. Only a job that learns when its prompt is computed has one.
+    prompt_length = 0
 
     def __init__(self, fingerprint: str, priority: int) -> None:
         """`fingerprint` is that of a `Model`, which may be an adapter."""
@@ -37,6 +39,8 @@ class Job(ABC):
         # Lower goes first. A job that moves keeps its place.
         self.order = (priority, next(_arrivals))
         self.worker: Worker | None = None
+        # What it has added to that worker's backlog.
+        self.backlog = 0
         self.done = False
         # The instance of the engine that has it, and of the last one that died under it.
         self.instance = ""
@@ -54,6 +58,11 @@ class Job(ABC):
     def hits(self, workers: "list[Worker]") -> list[Hit]:
         """How much of its prompt is cached where, longest first."""
         return []
+
+    def prompt_is_computed(self) -> None:
+        if self.worker:
+            self.worker.load.add(backlog=-self.backlog)
+        self.backlog = 0
 
     def cached_at(self, worker: "Worker") -> int:
         return next((tokens for tokens, holders in self.hits([worker]) if holders & worker.bit), 0)

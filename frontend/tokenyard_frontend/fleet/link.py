@@ -121,6 +121,8 @@ def _note_gap(sequence: "Sequence", now: float) -> None:
     if sequence.heard > 0:
         metrics.TOKEN_GAP.observe(now - sequence.heard)
     sequence.heard = now
+    if sequence.backlog:
+        sequence.prompt_is_computed()
 
 
 def _give_up(sequence: "Sequence") -> None:

@@ -22,6 +22,8 @@ class Sequence(Job):
         super().__init__(fingerprint, plan.request.priority)
         self.dispatcher, self.plan, self._sibling = dispatcher, plan, sibling
         self.size = plan.ByteSize()
+        if not plan.final_only or plan.request.stopping.max_new_tokens == 1:
+            self.prompt_length = len(plan.request.token_ids.ids)
         self.tokens: list[int] = []
         # When its last token came. The link keeps it.
         self.heard = -1.0
@@ -48,7 +50,7 @@ class Sequence(Job):
         if not self.dispatcher.caches:
             return []
         root = prefixes.root(self.plan.request.kv.cache_salt, adapter_id(self.fingerprint))
-        return self.dispatcher.caches.hits(list(prefixes.keys(prefixes.packed(self.prompt_ids), root)))
+        return self.dispatcher.caches.hits(prefixes.keys(prefixes.packed(self.prompt_ids), root))
 
     def start(self, worker: Worker) -> None:
         assert worker.link

@@ -18,6 +18,7 @@ from tokenyard_frontend.fleet.calls import worker_errors
 from tokenyard_frontend.fleet.connect import connect
 from tokenyard_frontend.fleet.job import Job
 from tokenyard_frontend.fleet.link import Link
+from tokenyard_frontend.fleet.load import Load
 from tokenyard_frontend.fleet.pairing import Pairing
 from tokenyard_frontend.model.library import Library
 from tokenyard_frontend.model.model import Model
@@ -50,8 +51,7 @@ class Worker:
         self._following: asyncio.Task[None] | None = None
         self.link: Link | None = None
         self.jobs: set[Job] = set()
-        # These, and those of other frontends at its last report.
-        self.load = 0
+        self.load = Load()
         self.pairing = Pairing()
         # Whether DNS still names it, and why it cannot be reached or used.
         self.listed = True
@@ -132,7 +132,7 @@ class Worker:
         if self._attachment and not (serving and state.instance == before.instance):
             self._detach(WorkerError(StatusCode.ABORTED, state.detail or "The engine stopped."), state)
         self.state = state
-        self.load = max(len(self.jobs), state.running + state.waiting)
+        self.load.add(max(len(self.jobs), state.running + state.waiting) - self.load.requests)
         if state.phase != WorkerState.READY:
             self.problem = ""
         elif not self._attachment:

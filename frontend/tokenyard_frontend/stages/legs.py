@@ -47,9 +47,8 @@ class Leg(Job):
 
     # The worker that it is for.
     partner: Worker
-    # The worker that ran it, and that worker's engine.
+    # The worker that ran it.
     source: Worker | None = None
-    instance = ""
 
     @abstractmethod
     async def transfer(self) -> Any:
@@ -63,7 +62,7 @@ class Leg(Job):
         return super().fits(worker) and can_help(worker, self.partner)
 
     def start(self, worker: Worker) -> None:
-        self.source, self.instance = worker, worker.state.instance
+        self.source = worker
         super().start(worker)  # type: ignore[safe-super]
 
 

@@ -6,15 +6,15 @@ names an unknown parent, and a shared system prompt is never stored again. Such 
 the latest prompts, which tell what came before it.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple
+from itertools import count, islice
 from zlib import crc32
 
 from tokenyard_api import adapters, prefixes
-from tokenyard_api.prefixes import TOKEN_BYTES
+from tokenyard_api.prefixes import STRIDE, TOKEN_BYTES
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_worker.sidecar.cache.events import BlockHash, Event
 
@@ -26,25 +26,15 @@ _RECENT_PROMPTS = 32
 Changes = dict[int, bool]
 
 
-class Block(NamedTuple):
-    """With all that comes before it."""
-
-    checksum: int
-    depth: int
-    # Those that end in it, or else the last before it.
-    keys: tuple[int, ...]
-
-    def followed_by(self, tokens: bytes) -> "Block":
-        keys = tuple(prefixes.keys(tokens, self.checksum, self.depth)) or self.keys[-1:]
-        return Block(crc32(tokens, self.checksum), self.depth + len(tokens) // TOKEN_BYTES, keys)
+# The end of a prefix: its number of tokens, above the 32 bits of its checksum. A pair takes far more memory.
+Place = int
+_CHECKSUMS = 2**32
+# Of an orphan that no prompt explained. Its children are not looked for.
+_STRAY = -1
 
 
-# An orphan that no prompt explained. Its children are not looked for.
-_STRAY = Block(0, -1, ())
-
-
-def _root(salt: str, engine_adapter: str) -> Block:
-    return Block(prefixes.root(salt, adapters.id_of(engine_adapter) or engine_adapter), 0, ())
+def _root(salt: str, engine_adapter: str) -> int:
+    return prefixes.root(salt, adapters.id_of(engine_adapter) or engine_adapter)
 
 
 class _Prompt:
@@ -53,15 +43,17 @@ class _Prompt:
 
     @cached_property
     def tokens(self) -> bytes:
-        return prefixes.packed(self.request.token_ids.ids)
+        return prefixes.packed(self.request.token_ids.ids[:])
 
 
 class Mirror:
     def __init__(self) -> None:
         self._capacity = MOST_BLOCKS
         # The first is the next to go.
-        self._blocks: OrderedDict[BlockHash, Block] = OrderedDict()
-        self._holders: Counter[int] = Counter()
+        self._blocks: OrderedDict[BlockHash, Place] = OrderedDict()
+        # The keys that end in each block, and in how many blocks each key ends.
+        self._keys: dict[BlockHash, list[int]] = {}
+        self._holders: dict[int, int] = {}
         self._prompts: deque[_Prompt] = deque(maxlen=_RECENT_PROMPTS)
         self._watchers: dict[int, Changes] = {}
         # A model with several kinds of attention reports each block once for each. One is followed.
@@ -95,47 +87,58 @@ class Mirror:
                 self._store(event) if event.type == "BlockStored" else self._remove(event.block_hashes)
 
     def _store(self, event: Event) -> None:
-        if not event.token_ids or len(event.token_ids) != len(event.block_hashes) * event.block_size:
+        names, block_size = event.block_hashes, event.block_size
+        if not event.token_ids or len(event.token_ids) != len(names) * block_size:
             return
-        tokens, size = prefixes.packed(event.token_ids), event.block_size * TOKEN_BYTES
-        if (parent := event.parent_block_hash) is None:
-            block = _root(event.salt, event.lora_name or "")
-        elif parent in self._blocks:
-            block = self._blocks[parent]
-            self._blocks.move_to_end(parent)
+        tokens, size, blocks = prefixes.packed(event.token_ids), block_size * TOKEN_BYTES, self._blocks
+        depth, checksum = divmod(self._parent(event, tokens), _CHECKSUMS)
+        if depth < 0:
+            for name in names:
+                blocks.setdefault(name, _STRAY)
         else:
-            block = self._find_parent(tokens, size, event.lora_name or "")
-            # The next prompt that follows an unexplained parent gets another try.
-            if block is not _STRAY:
-                self._add(parent, block)
-        for start, name in zip(range(0, len(tokens), size), event.block_hashes, strict=True):
-            block = block if block is _STRAY else block.followed_by(tokens[start : start + size])
-            self._add(name, block)
-        while len(self._blocks) > self._capacity:
-            self._remove([next(iter(self._blocks))])
+            ending: dict[BlockHash, list[int]] = {}
+            for last, key in zip(count(~depth % STRIDE, STRIDE), prefixes.keys(tokens, checksum, depth)):
+                ending.setdefault(names[last // block_size], []).append(key)
+            for name, keys in ending.items():
+                self._hold(name, keys)
+            for start, name in zip(count(0, size), names):
+                checksum, depth = crc32(tokens[start : start + size], checksum), depth + block_size
+                blocks[name] = depth * _CHECKSUMS + checksum
+        if len(blocks) > self._capacity:
+            self._remove(list(islice(blocks, len(blocks) - self._capacity)))
 
-    def _find_parent(self, tokens: bytes, size: int, engine_adapter: str) -> Block:
+    def _parent(self, event: Event, tokens: bytes) -> Place:
+        parent, engine_adapter = event.parent_block_hash, event.lora_name or ""
+        if parent is None:
+            return _root(event.salt, engine_adapter)
+        if parent in self._blocks:
+            self._blocks.move_to_end(parent)
+            return self._blocks[parent]
+        size = event.block_size * TOKEN_BYTES
         for prompt in self._prompts:
             at = prompt.tokens.find(tokens, size)
             if at > 0 and at % size == 0 and prompt.request.lora_name == engine_adapter:
-                return _root(prompt.request.kv.cache_salt, engine_adapter).followed_by(prompt.tokens[:at])
+                root, before = _root(prompt.request.kv.cache_salt, engine_adapter), prompt.tokens[:at]
+                self._hold(parent, prefixes.keys(before, root))
+                return self._blocks.setdefault(parent, at // TOKEN_BYTES * _CHECKSUMS + crc32(before, root))
+        # The next prompt that follows this parent gets another try.
         return _STRAY
 
-    def _add(self, name: BlockHash, block: Block) -> None:
-        known = self._blocks.get(name, _STRAY)
-        self._blocks[name] = block if known is _STRAY else known
-        for key in block.keys if known is _STRAY else ():
-            self._holders[key] += 1
-            if self._holders[key] == 1:
-                self._announce(key, True)
+    def _hold(self, name: BlockHash, keys: list[int]) -> None:
+        if self._keys.setdefault(name, keys) is keys:
+            for key in keys:
+                if (holders := self._holders.get(key, 0)) == 0:
+                    self._announce(key, True)
+                self._holders[key] = holders + 1
 
     def _remove(self, names: Iterable[BlockHash]) -> None:
         for name in names:
-            for key in self._blocks.pop(name, _STRAY).keys:
-                self._holders[key] -= 1
-                if not self._holders[key]:
-                    self._holders.pop(key)
+            self._blocks.pop(name, None)
+            for key in self._keys.pop(name, ()):
+                if (holders := self._holders.pop(key)) == 1:
                     self._announce(key, False)
+                else:
+                    self._holders[key] = holders - 1
 
     def _announce(self, key: int, held: bool) -> None:
         for changes in self._watchers.values():
