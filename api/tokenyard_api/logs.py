@@ -34,6 +34,7 @@ class RequestLog:
 
     # Set by `configure`, unless the level is higher.
     component = ""
+    descriptor = 2
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -42,7 +43,7 @@ class RequestLog:
         if component := self.component:
             first = {"time": datetime.now(UTC), "level": "info", "component": component, "logger": self._name}
             with suppress(OSError):
-                os.write(2, _encode({**first, "message": message, **fields}) + b"\n")
+                os.write(self.descriptor, _encode({**first, "message": message, **fields}) + b"\n")
 
 
 def configure(component: str) -> None:

@@ -16,6 +16,10 @@ def packed(tokens: Sequence[int]) -> bytes:
     return struct.Struct(f"<{len(tokens)}I").pack(*tokens)
 
 
+def unpacked(tokens: bytes) -> list[int]:
+    return list(struct.unpack_from(f"<{len(tokens) // TOKEN_BYTES}I", tokens))
+
+
 def root(salt: str, adapter_id: str) -> int:
     """The key of the empty prefix."""
     return crc32(f"{salt}\0{adapter_id}".encode())

@@ -20,16 +20,6 @@ from tokenyard_worker.sidecar.cache.mirror import Mirror
 WORKERS, REQUESTS, BLOCK = 100, 2000, 16
 
 
-class Request(OneToken):
-    """Like a client's, it has its prompt as a list."""
-
-    ids: list[int]
-
-    @property
-    def prompt_ids(self) -> list[int]:
-        return self.ids
-
-
 def rows() -> list[list[str]]:
     chance, result = random.Random(0), []
     # The second is the mean of the chats.
@@ -49,9 +39,9 @@ def _choosing(prompts: list[list[int]], chance: random.Random) -> float:
         worker.models, worker.serves, worker.bit = {"m": model}, {"f": ""}, pool.caches.join()
         worker.load.add(chance.randrange(28, 36))
     fleet.catalogue.update(workers)
-    requests = [Request(pool, "f", Start()) for _ in prompts]
-    for request, prompt in zip(requests, prompts, strict=True):
-        request.ids, keys = prompt, prefixes.keys(prefixes.packed(prompt[:-400]), prefixes.root("", ""))
+    requests = [OneToken(pool, "f", Start(packed_prompt=prefixes.packed(prompt))) for prompt in prompts]
+    for prompt in prompts:
+        keys = prefixes.keys(prefixes.packed(prompt[:-400]), prefixes.root("", ""))
         pool.caches.apply(chance.choice(workers).bit, CacheChange(stored=keys))
     began = time.process_time()
     for request in requests:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tokenyard_api import prefixes
 from tokenyard_api.adapters import Adapter
-from tokenyard_api.stubs.inference_pb2 import GenerateRequest
+from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_worker.sidecar.cache.events import decode_batch
 from tokenyard_worker.sidecar.cache.mirror import Mirror
 
@@ -76,7 +76,7 @@ def test_a_prefix_whose_event_was_lost_is_learnt_from_the_next_prompt_that_uses_
     with mirror.watched():
         mirror.apply(stored(PROMPT[:200] + [7] * 100, first=12))
         assert not held(mirror)
-        mirror.expect(GenerateRequest(token_ids={"ids": PROMPT}, kv={"cache_salt": "salt"}))
+        mirror.expect(Start(packed_prompt=prefixes.packed(PROMPT), request={"kv": {"cache_salt": "salt"}}))
         mirror.apply(stored(PROMPT, first=12))
     assert held(mirror) == keys(PROMPT, "salt")
 

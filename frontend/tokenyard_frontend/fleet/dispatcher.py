@@ -107,7 +107,7 @@ class Dispatcher:
                 if job.home:
                     job.home.worker = worker
                 worker.jobs.add(job)
-                job.backlog = max(0, job.prompt_length - cached)
+                job.backlog = max(0, job.tracked_prompt - cached)
                 worker.load.add(1, job.backlog)
                 self.running.add(job)
                 job.start(worker)

@@ -29,7 +29,7 @@ class Home:
 class Job(ABC):
     home: Home | None = None
     # In tokens. Only a job that learns when its prompt is computed has one.
-    prompt_length = 0
+    tracked_prompt = 0
 
     def __init__(self, fingerprint: str, priority: int) -> None:
         """`fingerprint` is that of a `Model`, which may be an adapter."""

@@ -20,7 +20,7 @@ def choose(workers: list[Worker], job: Job) -> tuple[Worker | None, int]:
     if len(workers) < 2:
         return _first_able(workers, job), 0
     if job.home and (home := job.home.worker) in workers and home is not job.failed_on and job.fits(home):
-        return home if home.room else None, job.prompt_length
+        return home if home.room else None, job.tracked_prompt
     # Chance breaks ties, so that frontends do not all pick the same.
     split = randrange(len(workers))
     ranked = sorted(workers[split:] + workers[:split], key=by_cost)

@@ -22,8 +22,9 @@ class Sequence(Job):
         super().__init__(fingerprint, plan.request.priority)
         self.dispatcher, self.plan, self._sibling = dispatcher, plan, sibling
         self.size = plan.ByteSize()
+        self.prompt_length = len(plan.packed_prompt) // prefixes.TOKEN_BYTES
         if not plan.final_only or plan.request.stopping.max_new_tokens == 1:
-            self.prompt_length = len(plan.request.token_ids.ids)
+            self.tracked_prompt = self.prompt_length
         self.tokens: list[int] = []
         # When its last token came. The link keeps it.
         self.heard = -1.0
@@ -42,15 +43,11 @@ class Sequence(Job):
     def can_move(self) -> bool:
         return True
 
-    @property
-    def prompt_ids(self) -> list[int]:
-        return self.plan.request.token_ids.ids[:]
-
     def hits(self, workers: list[Worker]) -> list[Hit]:
         if not self.dispatcher.caches:
             return []
         root = prefixes.root(self.plan.request.kv.cache_salt, adapter_id(self.fingerprint))
-        return self.dispatcher.caches.hits(prefixes.keys(prefixes.packed(self.prompt_ids), root))
+        return self.dispatcher.caches.hits(prefixes.keys(self.plan.packed_prompt, root))
 
     def start(self, worker: Worker) -> None:
         assert worker.link

@@ -53,10 +53,6 @@ class Choice(PrefilledSequence):
     def replied(self) -> bool:
         return self._reply.streaming
 
-    @property
-    def prompt_ids(self) -> list[int]:
-        return self.prompt.ids
-
     def fail(self, error: ApiError) -> None:
         self._reply.fail(error)
 

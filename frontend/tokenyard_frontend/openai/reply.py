@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 from aiohttp import web
 
+from tokenyard_api import prefixes
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
@@ -74,7 +75,7 @@ class Reply(ABC):
         """Adds one choice for each of `texts`."""
         plan.traceparent, plan.request.request_id = self._call.traceparent, self._call.id
         plan.request.priority = self._call.priority
-        plan.request.token_ids.ids.extend(prompt.ids)
+        plan.packed_prompt = prefixes.packed(prompt.ids)
         if self._request.cache_salt:
             plan.request.kv.cache_salt = self._request.cache_salt
         if not plan.request.HasField("session_id") and (session := self._call.header("X-Session-ID")):

@@ -111,7 +111,7 @@ class PrefilledSequence(Sequence):
         if worker.state.capabilities.kv_transfer and not self.tokens:
             # Only the engine that computes a prompt can score it.
             scored = plan.request.response.prompt_logprobs or b"prompt_logprobs" in plan.native_sampling
-            if wanted(self.dispatcher, self, worker, len(self.prompt_ids), possible=not scored):
+            if wanted(self.dispatcher, self, worker, self.prompt_length, possible=not scored):
                 self._leg = asyncio.create_task(self._start_prefilled(worker))
                 return
         super().start(worker)
@@ -120,11 +120,11 @@ class PrefilledSequence(Sequence):
         own = self.plan.request
         request = GenerateRequest(
             request_id=own.request_id,
-            token_ids=own.token_ids,
             priority=own.priority,
             kv={"cache_salt": own.kv.cache_salt, "kv_transfer_params": FOR_REMOTE_DECODE},
         )
-        leg = TokenLeg(self.dispatcher.helpers["prefill"], worker, self.fingerprint, Start(request=request))
+        plan = Start(request=request, packed_prompt=self.plan.packed_prompt)
+        leg = TokenLeg(self.dispatcher.helpers["prefill"], worker, self.fingerprint, plan)
         self._blocks = await prefill(self.dispatcher, leg)
         self._leg = None
         super().start(worker)

@@ -39,6 +39,8 @@ def main() -> None:
     set_environment(options)
     tail, failure = LogTail(), None
     logs.configure("bridge")
+    # These lines explain no failure, and each would wake the tail's thread.
+    logs.RequestLog.descriptor = tail.bypass
     with ExitStack() as cleanup:
         cleanup.callback(end_children)
         try:

@@ -7,6 +7,7 @@ import multiprocessing
 import signal
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing, suppress
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -48,6 +49,9 @@ class VllmEngine:
         self._adapters = VllmAdapters(app.state.openai_serving_models, self._llm.output_processor)
         self._tap = Tap(self._llm.output_processor) if tap_wanted() else None
         self._count_steps = Statistics(self._llm.logger_manager).flush if self._tap else lambda: None
+        if self._tap:
+            # vLLM asks for each request, and transformers looks it up anew each time.
+            self._llm.renderer.get_eos_token_id = cache(self._llm.renderer.get_eos_token_id)
         self._embedder = Embedder(self._llm, lambda ids: in_background(self.abort(ids)))
         self.commit = commit
         self.card = card.model_card(app.state, options, commit)

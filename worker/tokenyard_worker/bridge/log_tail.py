@@ -23,7 +23,8 @@ class LogTail:
         self._chunks: deque[tuple[float, bytes]] = deque(maxlen=2000)
         self._lock, self._caught_up = threading.Lock(), threading.Event()
         source, self._pipe = os.pipe()
-        threading.Thread(target=self._copy, args=(source, os.dup(2)), daemon=True).start()
+        self.bypass = os.dup(2)
+        threading.Thread(target=self._copy, args=(source, self.bypass), daemon=True).start()
         for descriptor in (1, 2):
             os.dup2(self._pipe, descriptor)
 

@@ -9,6 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
+from tokenyard_api import prefixes
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_api.stubs.link_pb2 import Start
@@ -64,10 +65,19 @@ def constraint_of(request: GenerateRequest) -> dict[str, Any]:
 
 
 async def job_for_request(
-    engine: Engine, request: GenerateRequest, *, final_only: bool, wants_text: bool
+    engine: Engine,
+    request: GenerateRequest,
+    packed_prompt: bytes = b"",
+    *,
+    final_only: bool,
+    wants_text: bool,
 ) -> Job:
     _check_support(engine, request)
-    prompt = await _prompt(engine, request)
+    prompt = prefixes.unpacked(packed_prompt) if packed_prompt else await _prompt(engine, request)
+    if not prompt:
+        raise invalid("The prompt cannot be empty.", "prompt")
+    if request.truncate_prompt_tokens:
+        prompt = prompt[-request.truncate_prompt_tokens :]
     return Job(
         id=unique_id(request.request_id[:128] or "request"),
         request=request,
@@ -79,7 +89,9 @@ async def job_for_request(
 
 
 async def job_for_start(engine: Engine, start: Start) -> Job:
-    job = await job_for_request(engine, start.request, final_only=start.final_only, wants_text=False)
+    job = await job_for_request(
+        engine, start.request, start.packed_prompt, final_only=start.final_only, wants_text=False
+    )
     job.sent, job.chat_request, job.traceparent = list(start.sent), start.chat_request, start.traceparent
     check_vocabulary(engine, job.sent, "sent")
     if start.native_sampling:
@@ -118,10 +130,7 @@ def _check_support(engine: Engine, request: GenerateRequest) -> None:
 async def _prompt(engine: Engine, request: GenerateRequest) -> list[int]:
     if request.WhichOneof("prompt") is None:
         raise invalid("A prompt is required.", "prompt")
-    prompt = await engine.tokenize(request.text) if request.HasField("text") else request.token_ids.ids[:]
-    if not prompt:
-        raise invalid("The prompt cannot be empty.", "prompt")
-    return prompt[-request.truncate_prompt_tokens :] if request.truncate_prompt_tokens else prompt
+    return await engine.tokenize(request.text) if request.HasField("text") else request.token_ids.ids[:]
 
 
 def _max_tokens(engine: Engine, request: GenerateRequest, prompt_length: int) -> int:

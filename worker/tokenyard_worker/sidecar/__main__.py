@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import signal
 
 import uvloop
@@ -35,4 +36,6 @@ async def serve(options: SidecarOptions) -> None:
 
 if __name__ == "__main__":
     logs.configure("sidecar")
+    gc.freeze()
+    gc.set_threshold(50_000)
     uvloop.run(serve(SidecarOptions.parse()))

@@ -207,4 +207,4 @@ class _StreamRelay:
         _require_ready(state)
         if start.native_sampling and not state.capabilities.native_generate:
             (native.lower if state.pool == "workers" else native.lower_to_one_token)(start)
-        self._worker.cache.mirror.expect(start.request)
+        self._worker.cache.mirror.expect(start)

@@ -9,13 +9,12 @@ the latest prompts, which tell what came before it.
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import count, islice
 from zlib import crc32
 
 from tokenyard_api import adapters, prefixes
 from tokenyard_api.prefixes import STRIDE, TOKEN_BYTES
-from tokenyard_api.stubs.inference_pb2 import GenerateRequest
+from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_worker.sidecar.cache.events import BlockHash, Event
 
 # About 60 MB.
@@ -37,15 +36,6 @@ def _root(salt: str, engine_adapter: str) -> int:
     return prefixes.root(salt, adapters.id_of(engine_adapter) or engine_adapter)
 
 
-class _Prompt:
-    def __init__(self, request: GenerateRequest) -> None:
-        self.request = request
-
-    @cached_property
-    def tokens(self) -> bytes:
-        return prefixes.packed(self.request.token_ids.ids[:])
-
-
 class Mirror:
     def __init__(self) -> None:
         self._capacity = MOST_BLOCKS
@@ -54,7 +44,7 @@ class Mirror:
         # The keys that end in each block, and in how many blocks each key ends.
         self._keys: dict[BlockHash, list[int]] = {}
         self._holders: dict[int, int] = {}
-        self._prompts: deque[_Prompt] = deque(maxlen=_RECENT_PROMPTS)
+        self._prompts: deque[Start] = deque(maxlen=_RECENT_PROMPTS)
         self._watchers: dict[int, Changes] = {}
         # A model with several kinds of attention reports each block once for each. One is followed.
         self._group: int | None = None
@@ -73,9 +63,9 @@ class Mirror:
         finally:
             del self._watchers[id(changes)]
 
-    def expect(self, request: GenerateRequest) -> None:
+    def expect(self, start: Start) -> None:
         if self._watchers:
-            self._prompts.appendleft(_Prompt(request))
+            self._prompts.appendleft(start)
 
     def apply(self, event: Event) -> None:
         if event.type == "AllBlocksCleared":
@@ -115,10 +105,10 @@ class Mirror:
             self._blocks.move_to_end(parent)
             return self._blocks[parent]
         size = event.block_size * TOKEN_BYTES
-        for prompt in self._prompts:
-            at = prompt.tokens.find(tokens, size)
-            if at > 0 and at % size == 0 and prompt.request.lora_name == engine_adapter:
-                root, before = _root(prompt.request.kv.cache_salt, engine_adapter), prompt.tokens[:at]
+        for start in self._prompts:
+            at = (prompt := start.packed_prompt).find(tokens, size)
+            if at > 0 and at % size == 0 and start.request.lora_name == engine_adapter:
+                root, before = _root(start.request.kv.cache_salt, engine_adapter), prompt[:at]
                 self._hold(parent, prefixes.keys(before, root))
                 return self._blocks.setdefault(parent, at // TOKEN_BYTES * _CHECKSUMS + crc32(before, root))
         # The next prompt that follows this parent gets another try.

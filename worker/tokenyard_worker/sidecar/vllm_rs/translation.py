@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
+from tokenyard_api import prefixes
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateRequest, GenerateResponse, ResponseOptions
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
@@ -36,6 +37,8 @@ def _request_for(start: Start, priority: bool) -> GenerateRequest:
         raise _unsupported("tool calls and reasoning are not parsed", "tools")
     if request.priority and not priority:
         raise _unsupported("priority needs --scheduling-policy=priority", "priority")
+    if start.packed_prompt:
+        request.token_ids.ids[:] = prefixes.unpacked(start.packed_prompt)
     if not request.token_ids.ids:
         raise WorkerError(StatusCode.INVALID_ARGUMENT, "The prompt has no tokens.", "prompt")
     request.request_id += "-" + uuid.uuid4().hex
