@@ -51,11 +51,12 @@ def measure(stacks: dict[str, Stack], model: Path, keys: list[str], runs: int) -
     for number in range(runs):
         print(f"Run {number + 1} of {runs}", file=sys.stderr)
         for load in dict.fromkeys(FIGURES[key].load for key in keys):
-            # The order alternates, so that a drift in the machine's speed favours nobody.
-            for name in list(stacks)[:: -1 if number % 2 else 1]:
-                run = run_load(stacks[name], load, index, f"{number} {load}")
-                for key in (key for key in keys if FIGURES[key].load == load):
-                    results[key][name].append(FIGURES[key].read(run))
+            for turn in range(number * load.repeats, (number + 1) * load.repeats):
+                # The order alternates, so that a drift in the machine's speed favours nobody.
+                for name in list(stacks)[:: -1 if turn % 2 else 1]:
+                    run = run_load(stacks[name], load, index, f"{turn} {load}")
+                    for key in (key for key in keys if FIGURES[key].load == load):
+                        results[key][name].append(FIGURES[key].read(run))
     return results
 
 

@@ -69,14 +69,14 @@ FIGURES = {
     "token_cpu_1": Figure("CPU per token, 1 stream, µs", Load(1, 1), _cpu_per_token, 2.0),
     "request_cpu": Figure(
         "CPU per 1,000-token request, 16 at a time, µs",
-        Load(streams=16, requests=800, prompt=1000, tokens=1),
+        Load(streams=16, requests=800, prompt=1000, tokens=1, repeats=3),
         _cpu_per_request,
         0.90,
     ),
     # On a reused connection, Dynamo's first token takes 40 ms or more.
     "first_token": Figure(
         "Added time to first token, 1,000-token prompt, ms",
-        Load(streams=1, requests=100, prompt=1000, tokens=1, reconnect=True),
+        Load(streams=1, requests=25, prompt=1000, tokens=1, reconnect=True, repeats=6),
         _first_token,
         1.25,
     ),

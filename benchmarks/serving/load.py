@@ -24,6 +24,8 @@ class Load(NamedTuple):
     tokens: int = 256
     reconnect: bool = False
     step_ms: int | None = None
+    # A machine's speed drifts within seconds. So a short load is run more often than the others.
+    repeats: int = 1
 
 
 class Timing(NamedTuple):

@@ -62,7 +62,7 @@ def markdown(results: Results, names: list[str], runs: int) -> str:
             parts.append([f"`{key}`", *cells])
     return "\n\n".join(
         [
-            f"Medians of {runs} interleaved runs (lowest–highest), on {_machine()}.",
+            f"Medians of {runs} or more interleaved runs (lowest–highest), on {_machine()}.",
             table(["Key", "Measures", *names, "Ratio", "Target"], totals),
             "The CPU figures as frontend + sidecar + engine server:",
             table(["Key", *names], parts),
