@@ -1,10 +1,8 @@
 """The models that workers have described, by fingerprint."""
 
 import asyncio
-import ctypes
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -46,14 +44,7 @@ class Library:
             log.warning(
                 "The engine will tokenize", extra={"model": model.source, "cause": model.engine_tokenizes}
             )
-        _return_freed_memory()
         return model
-
-
-def _return_freed_memory() -> None:
-    """Building a tokenizer takes twice what it keeps, and glibc would hold on to that for this thread."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _first_difference(model: Model, card: ModelCard, tokenize: Tokenize) -> str:

@@ -8,6 +8,19 @@ from tokenyard_frontend.model.tokenizer import Tokenizer
 class TextStream:
     """The text does not depend on how the tokens were grouped, because it takes them one by one."""
 
+    __slots__ = (
+        "_count",
+        "_decode",
+        "_min_tokens",
+        "_reach",
+        "_skip",
+        "_stops",
+        "_tail",
+        "_tokenizer",
+        "keeps_stop",
+        "stopped_by",
+    )
+
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -34,6 +34,9 @@ class Piece:
 
 
 class Choice(PrefilledSequence):
+    # What each token touches. With all of these in its dict, Python would look each up the slow way.
+    __slots__ = ("_reply", "_send", "_text", "frame", "heard", "index", "prompt", "tokens")
+
     def __init__(
         self, reply: "Reply", prompt: Prompt, plan: Start, sibling: int, text: TextStream | None
     ) -> None:

@@ -18,17 +18,46 @@ def tap_wanted() -> bool:
     return os.environ.get("TOKENYARD_OUTPUT_TAP") != "0"
 
 
+class _Plain:
+    """A request's books while the tap keeps them. In one place, they cost fewer misses of the CPU's cache."""
+
+    __slots__ = ("_counted", "_follower", "_state", "history", "last_token_at", "send")
+
+    def __init__(self, follower: Follower, state: Any) -> None:
+        self._follower, self._state, self.send = follower, state, follower.sink.token
+        self.history: list[int] = []
+        self._counted = 0
+        # None while vLLM keeps the books.
+        self.last_token_at: float | None = None
+
+    def take_over(self) -> float | None:
+        if not self._state.is_prefilling:
+            self.history = self._state.detokenizer.token_ids
+            self._counted, self.last_token_at = len(self.history), self._state.stats.last_token_ts
+        return self.last_token_at
+
+    def hand_back(self) -> None:
+        if self.last_token_at is not None:
+            stats, count = self._state.stats, len(self.history) - self._counted
+            self._follower.count += count
+            stats.num_generation_tokens += count
+            stats.last_token_ts, self.last_token_at = self.last_token_at, None
+
+
 class Tap:
     def __init__(self, processor: Any) -> None:
         self._processor, self._process_slowly = processor, processor.process_outputs
         # By vLLM's own id for the request.
-        self._plain: dict[str, tuple[Follower, Any]] = {}
+        self._plain: dict[str, _Plain] = {}
         processor.process_outputs = self._process
 
     def attach(self, collector: Any, follower: Follower) -> None:
         request_id = collector.request_id
 
         def put(output: Any) -> None:
+            # An abort comes here without passing `_process`.
+            if entry := self._plain.get(request_id):
+                entry.hand_back()
             follower.put(output)
             if follower.done:
                 self._plain.pop(request_id, None)
@@ -36,36 +65,35 @@ class Tap:
         collector.put = put
         state = self._processor.request_states.get(request_id)
         if follower.plain and state and state.stream_interval == 1:
-            self._plain[request_id] = follower, state
+            self._plain[request_id] = _Plain(follower, state)
         if collector.output is not None:
             put(collector.output)
 
     def _process(self, outputs: list[Any], timestamp: float, iteration: Any, **more: Any) -> Any:
-        rest, plain, count = [], self._plain, 0
+        rest, find, count = [], self._plain.get, 0
+        gaps = iteration.inter_token_latencies_iter if outputs else []
         for output in outputs:
-            entry = plain.get(output.request_id)
-            if (
-                entry is None
-                or entry[1].is_prefilling
-                or output.finish_reason is not None
+            if (entry := find(output.request_id)) is None:
+                rest.append(output)
+            elif (
+                output.finish_reason is not None
                 or output.events is not None
                 or output.error is not None
                 or output.watermarking is not None
                 or output.new_sampling_mask is not None
                 or output.num_nans_in_logits
+                or (last := entry.last_token_at or entry.take_over()) is None
             ):
+                entry.hand_back()
                 rest.append(output)
-                continue
-            follower, state = entry
-            tokens, stats = output.new_token_ids, state.stats
-            for token in tokens:
-                follower.sink.token(token)
-            count += (size := len(tokens))
-            follower.count += size
-            state.detokenizer.token_ids += tokens
-            iteration.inter_token_latencies_iter.append(timestamp - stats.last_token_ts)
-            stats.num_generation_tokens += size
-            stats.last_token_ts = timestamp
+            else:
+                send = entry.send
+                for token in output.new_token_ids:
+                    send(token)
+                    entry.history.append(token)
+                    count += 1
+                gaps.append(timestamp - last)
+                entry.last_token_at = timestamp
         if count:
             iteration.num_generation_tokens += count
         return self._process_slowly(rest, timestamp, iteration, **more)

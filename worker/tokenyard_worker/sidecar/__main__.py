@@ -37,5 +37,4 @@ async def serve(options: SidecarOptions) -> None:
 if __name__ == "__main__":
     logs.configure("sidecar")
     gc.freeze()
-    gc.set_threshold(50_000)
     uvloop.run(serve(SidecarOptions.parse()))

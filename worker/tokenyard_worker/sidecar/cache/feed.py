@@ -18,7 +18,7 @@ from tokenyard_worker.sidecar.cache.mirror import Mirror
 log = logging.getLogger(__name__)
 
 # Seconds for which events, and then changes, are left to gather. Waking costs more than they do.
-_EVENT_PAUSE = 0.05
+_EVENT_PAUSE = 0.1
 _CHANGE_PAUSE = 0.2
 
 

@@ -6,7 +6,7 @@ names an unknown parent, and a shared system prompt is never stored again. Such 
 the latest prompts, which tell what came before it.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count, islice
@@ -17,7 +17,7 @@ from tokenyard_api.prefixes import STRIDE, TOKEN_BYTES
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_worker.sidecar.cache.events import BlockHash, Event
 
-# About 60 MB.
+# About 50 MB.
 MOST_BLOCKS = 2**18
 _RECENT_PROMPTS = 32
 
@@ -28,6 +28,7 @@ Changes = dict[int, bool]
 # The end of a prefix: its number of tokens, above the 32 bits of its checksum. A pair takes far more memory.
 Place = int
 _CHECKSUMS = 2**32
+_WITHIN_STRIDE = (STRIDE - 1) * _CHECKSUMS
 # Of an orphan that no prompt explained. Its children are not looked for.
 _STRAY = -1
 
@@ -40,9 +41,10 @@ class Mirror:
     def __init__(self) -> None:
         self._capacity = MOST_BLOCKS
         # The first is the next to go.
-        self._blocks: OrderedDict[BlockHash, Place] = OrderedDict()
-        # The keys that end in each block, and in how many blocks each key ends.
-        self._keys: dict[BlockHash, list[int]] = {}
+        self._blocks: dict[BlockHash, Place] = {}
+        # A key that ends with a block is its place's checksum. These are the block's other keys.
+        self._inner_keys: dict[BlockHash, list[int]] = {}
+        # In how many blocks each key ends.
         self._holders: dict[int, int] = {}
         self._prompts: deque[Start] = deque(maxlen=_RECENT_PROMPTS)
         self._watchers: dict[int, Changes] = {}
@@ -86,49 +88,63 @@ class Mirror:
             for name in names:
                 blocks.setdefault(name, _STRAY)
         else:
-            ending: dict[BlockHash, list[int]] = {}
-            for last, key in zip(count(~depth % STRIDE, STRIDE), prefixes.keys(tokens, checksum, depth)):
-                ending.setdefault(names[last // block_size], []).append(key)
-            for name, keys in ending.items():
-                self._hold(name, keys)
             for start, name in zip(count(0, size), names):
-                checksum, depth = crc32(tokens[start : start + size], checksum), depth + block_size
-                blocks[name] = depth * _CHECKSUMS + checksum
-        if len(blocks) > self._capacity:
-            self._remove(list(islice(blocks, len(blocks) - self._capacity)))
+                block = tokens[start : start + size]
+                if depth % STRIDE + block_size > STRIDE:
+                    self._hold_inner(name, prefixes.keys(block[:-TOKEN_BYTES], checksum, depth))
+                checksum, depth = crc32(block, checksum), depth + block_size
+                if blocks.get(name, _STRAY) == _STRAY:
+                    blocks[name] = depth * _CHECKSUMS + checksum
+                    if depth % STRIDE == 0:
+                        self._hold(checksum)
+        if (excess := len(blocks) - self._capacity) > 0:
+            # A few more, because finding the first of a dict takes longer with each that is removed.
+            self._remove(list(islice(blocks, excess + self._capacity // 64)))
 
     def _parent(self, event: Event, tokens: bytes) -> Place:
         parent, engine_adapter = event.parent_block_hash, event.lora_name or ""
         if parent is None:
             return _root(event.salt, engine_adapter)
         if parent in self._blocks:
-            self._blocks.move_to_end(parent)
-            return self._blocks[parent]
+            place = self._blocks[parent] = self._blocks.pop(parent)
+            return place
         size = event.block_size * TOKEN_BYTES
         for start in self._prompts:
             at = (prompt := start.packed_prompt).find(tokens, size)
             if at > 0 and at % size == 0 and start.request.lora_name == engine_adapter:
                 root, before = _root(start.request.kv.cache_salt, engine_adapter), prompt[:at]
-                self._hold(parent, prefixes.keys(before, root))
-                return self._blocks.setdefault(parent, at // TOKEN_BYTES * _CHECKSUMS + crc32(before, root))
+                self._hold_inner(parent, prefixes.keys(before[:-TOKEN_BYTES], root))
+                depth, checksum = at // TOKEN_BYTES, crc32(before, root)
+                if depth % STRIDE == 0:
+                    self._hold(checksum)
+                return self._blocks.setdefault(parent, depth * _CHECKSUMS + checksum)
         # The next prompt that follows this parent gets another try.
         return _STRAY
 
-    def _hold(self, name: BlockHash, keys: list[int]) -> None:
-        if self._keys.setdefault(name, keys) is keys:
+    def _hold_inner(self, name: BlockHash, keys: list[int]) -> None:
+        if self._inner_keys.setdefault(name, keys) is keys:
             for key in keys:
-                if (holders := self._holders.get(key, 0)) == 0:
-                    self._announce(key, True)
-                self._holders[key] = holders + 1
+                self._hold(key)
+
+    def _hold(self, key: int) -> None:
+        if (holders := self._holders.get(key, 0)) == 0:
+            self._announce(key, True)
+        self._holders[key] = holders + 1
 
     def _remove(self, names: Iterable[BlockHash]) -> None:
+        blocks, inner_keys = self._blocks, self._inner_keys
         for name in names:
-            self._blocks.pop(name, None)
-            for key in self._keys.pop(name, ()):
-                if (holders := self._holders.pop(key)) == 1:
-                    self._announce(key, False)
-                else:
-                    self._holders[key] = holders - 1
+            if not (place := blocks.pop(name, _STRAY)) & _WITHIN_STRIDE:
+                self._release(place % _CHECKSUMS)
+            if inner_keys:
+                for key in inner_keys.pop(name, ()):
+                    self._release(key)
+
+    def _release(self, key: int) -> None:
+        if (holders := self._holders.pop(key)) == 1:
+            self._announce(key, False)
+        else:
+            self._holders[key] = holders - 1
 
     def _announce(self, key: int, held: bool) -> None:
         for changes in self._watchers.values():
