@@ -112,7 +112,7 @@ class Loop:
                 # On whole seconds: polls cost less together than each on a cold CPU.
                 async with asyncio.timeout_at(round(due)):
                     await self.changed.wait()
-                await asyncio.sleep(_DEBOUNCE)
+                await asyncio.sleep(_DEBOUNCE * slowdown)
             try:
                 await self._step()
                 continue
@@ -196,7 +196,7 @@ class Loop:
         )
         at_rest = AUTOSCALED if self._sizes else SETTLED
         self._pace = WAITING if refused or self._link_renewed_for is None else UNSETTLED if busy else at_rest
-        self._replan_due = time.monotonic() + self._pace.replan
+        self._replan_due = time.monotonic() + self._pace.replan * self._operator.slowdown
         self._reports_due = min(self._reports_due, time.monotonic() + self._pace.reports)
 
     async def _write(self, resource: InferenceDeployment, wanted: Plan) -> Trouble | None:
