@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLUSTER := scripts/cluster
-LANES := --numprocesses=3 --dist=loadgroup --durations=15
+LANES := --dist=loadgroup --durations=15
 SLOW := vllm or control_plane or node or build or load
 
 # Without cached bytecode, an engine takes three times as long to start.
@@ -30,10 +30,11 @@ check: lint
 	$(BIN)/pytest --numprocesses=auto -m "not ($(SLOW))"
 
 test: lint
-	$(BIN)/pytest $(LANES)
+	$(BIN)/pytest $(LANES) --numprocesses=3
 
+# With three lanes at once, these tests' engines do not fit into 24 GB.
 test-all: lint
-	$(BIN)/pytest $(LANES) --exhaustive
+	$(BIN)/pytest $(LANES) --numprocesses=2 --exhaustive
 
 # Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
 test-kind: $(INSTALLED)
