@@ -293,19 +293,23 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.
                         type: object
                     type: object
                     default: {}
-                    description: The engine's CPU and memory.
+                    description: The engine's CPU and memory. `gpus` sets its GPUs.
                   podTemplate:
                     default: {}
                     description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
@@ -407,19 +411,23 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.
                         type: object
                     type: object
                     default: {}
-                    description: The engine's CPU and memory.
+                    description: The engine's CPU and memory. `gpus` sets its GPUs.
                   podTemplate:
                     default: {}
                     description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
@@ -520,19 +528,23 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.
                         type: object
                     type: object
                     default: {}
-                    description: The engine's CPU and memory.
+                    description: The engine's CPU and memory. `gpus` sets its GPUs.
                   podTemplate:
                     default: {}
                     description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
@@ -653,12 +665,16 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenyard_api.resource import GROUP, KIND, InferenceDeployment, Metadata
-from tokenyard_api.resource.schema import LABEL, SUBDOMAIN, Duration, ObjectName, Size, Word
+from tokenyard_api.resource.schema import LABEL, NO_NULLS, SUBDOMAIN, Duration, ObjectName, Size, Word
 from tokenyard_cli.documents import Document, FieldPath
 from tokenyard_cli.errors import Failure
 
@@ -47,8 +47,8 @@ class _WrittenMetadata(Metadata):
     model_config = ConfigDict(extra="forbid")
 
     namespace: Annotated[str, Field(pattern=f"^{LABEL}$", max_length=63)] = "default"
-    labels: dict[_LabelKey, _LabelValue] = {}
-    annotations: dict[_AnnotationKey, str] = {}
+    labels: Annotated[dict[_LabelKey, _LabelValue], NO_NULLS] = {}
+    annotations: Annotated[dict[_AnnotationKey, str], NO_NULLS] = {}
     finalizers: list[str] = []
     owner_references: list[Any] = []
     managed_fields: list[Any] = []
@@ -120,6 +120,8 @@ def _message(model: type[BaseModel], problem: ErrorDetails) -> str:
         case "string_type" if isinstance(value, int | float):
             kind = "a boolean" if isinstance(value, bool) else "a number"
             return f"must be a string, and YAML reads this as {kind}: put it in quotes"
+        case "string_type" if isinstance(value, dict):
+            return "must be a string, and YAML reads this as a mapping: put all of it in quotes"
     plain = problem["msg"].removeprefix("Value error, ")
     return _PLAIN_WORDS.get(problem["type"]) or re.sub("^(Input|String|List) should", "must", plain)
 

@@ -41,6 +41,11 @@ SAME = {
     "unquoted date and time": CLEAN.replace('"2025-01-01"', "2025-01-01").replace('"1:30"', "1:30").encode(),
     "other spellings": CLEAN.replace("false", "n").replace("replicas: 2", "replicas: 2.0").encode(),
     "empty fields": f"{CLEAN}  cache:\n  revision: ~\n".encode(),
+    "empty fields of a template": CLEAN.replace(
+        "replicas: 2",
+        "replicas: 2\n    podTemplate: {spec: {tolerations: ~, containers: [{name: engine, resources: ~}]}}",
+    ).encode(),
+    "empty entries": CLEAN.replace("1Gi", "1Gi, cpu: ~").replace("chat", "chat, labels: {team: ~}").encode(),
     "JSON with tabs": json.dumps(yaml.safe_load(CLEAN), indent="\t").encode(),
     "List": yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [yaml.safe_load(CLEAN)]}).encode(),
 }
@@ -72,6 +77,15 @@ REFUSED = {
     "6: spec.servedName: must be a string, and YAML reads this as a boolean": spec("servedName: y"),
     "6: spec.engine.startupTimeout: must be a duration, such as 90s or 30m": spec(
         "engine: {startupTimeout: 30 minutes}"
+    ),
+    "8: spec.engine.args[0]: must be a string, and YAML reads this as a mapping": spec(
+        "engine:", "  args:", """  - --hf-overrides '{"a": 1}'"""
+    ),
+    "6: spec.workers.resources.limits.memory: must be an amount, such as": spec(
+        "workers: {resources: {limits: {memory: 16GB}}}"
+    ),
+    "6: spec.frontend.resources.requests.cpu: must be an amount, such as": spec(
+        "frontend: {resources: {requests: {cpu: -0.5}}}"
     ),
     "6: spec.cache: set either claim or size": spec("cache: {claim: a, size: 1Gi}"),
     "5: spec: model must be a hub name": HEAD + "  model: ./folder\n",

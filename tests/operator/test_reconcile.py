@@ -180,9 +180,11 @@ def test_a_refused_template_after_a_revert_leaves_the_reverted_spec_running(kube
     assert "pretend" not in template["metadata"]["annotations"]
 
 
-def test_a_malformed_amount_is_named(kube):
-    kube.create(resource(workers={"resources": {"limits": {"memory": "16GB"}}}))
-    assert "16Gi" in kube.wait("chat", "Stalled", "ObjectRefused")["message"]
+def test_a_malformed_amount_in_a_template_is_explained(kube):
+    sidecar = {"name": "sidecar", "resources": {"limits": {"memory": "16GB"}}}
+    kube.create(resource(workers={"podTemplate": {"spec": {"containers": [sidecar]}}}))
+    message = kube.wait("chat", "Stalled", "ObjectRefused")["message"]
+    assert "chat-workers" in message and "amounts" in message
 
 
 def test_an_admission_webhook_that_is_down_is_named_and_outlasted(kube, kubectl):

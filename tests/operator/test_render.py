@@ -15,6 +15,8 @@ from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.render.preflight import preflight_pod
 from tokenyard_operator.settings import Settings
 
+DELETE = {"$patch": "delete"}
+
 
 def pod(role="workers", settings=None, **spec):
     parsed = InferenceDeployment.parse(resource(**spec))
@@ -63,6 +65,39 @@ def test_a_flag_and_its_value_may_be_one_item():
         '{"a": 1}',
         *args[2:],
     ]
+
+
+@pytest.mark.parametrize(
+    ("item", "words"),
+    [
+        (
+            "--download-dir /tmp/x --max-model-len 4096",
+            ["--download-dir", "/tmp/x", "--max-model-len", "4096"],
+        ),
+        ("--enforce-eager --dtype=half", ["--enforce-eager", "--dtype=half"]),
+        ("--dtype=half \\\n  -tp 1\n", ["--dtype=half", "-tp", "1"]),
+        ("--dtype=half\n", ["--dtype=half"]),
+        ('--download-dir="/my files"', ["--download-dir=/my files"]),
+        ("--download-dir /my files", ["--download-dir", "/my files"]),
+        ("""--hf-overrides '{"a": 1}'""", ["--hf-overrides", '{"a": 1}']),
+        ("--chat-template {{ 'a' }} --b", ["--chat-template", "{{ 'a' }} --b"]),
+        ("--seed -1", ["--seed", "-1"]),
+        ('--name "unclosed', ["--name", '"unclosed']),
+    ],
+)
+def test_an_item_pasted_from_a_command_line_means_what_it_did_there(item, words):
+    assert engine_flags(engine={"args": [item]}) == words
+
+
+@pytest.mark.parametrize(
+    ("gpus", "amounts"), [(1, {"nvidia.com/gpu": 4}), (0, {"nvidia.com/gpu": 1}), (1, {"amd.com/gpu": 1})]
+)
+@pytest.mark.parametrize("kind", ["requests", "limits"])
+def test_gpus_among_the_resources_are_refused_unless_they_agree(gpus, amounts, kind):
+    with pytest.raises(TemplateRefused, match="use gpus and gpuResource"):
+        pod(workers={"gpus": gpus, "resources": {kind: amounts}})
+    agreed = pod(workers={"gpus": 2, "resources": {kind: {"nvidia.com/gpu": "2"}}})
+    assert agreed["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 2}
 
 
 def test_gpus_come_with_shared_memory_of_a_settable_size():
@@ -123,7 +158,7 @@ def test_a_template_merges_by_name_over_the_charts_defaults():
     }
     source = {"fieldRef": {"fieldPath": "metadata.name"}}
     containers = [
-        {"name": "engine", "env": [{"name": "A", "valueFrom": source}], "lifecycle": None},
+        {"name": "engine", "env": [{"name": "A", "valueFrom": source}], "lifecycle": DELETE},
         {"name": "sidecar", "resources": {"limits": {"cpu": 1}}},
     ]
     spec = patched({"containers": containers, "nodeSelector": {"zone": "b"}}, settings)
@@ -149,12 +184,12 @@ TOKEN = {"name": "token", "projected": {"sources": [{"serviceAccountToken": {"pa
         (in_engine(ports=[{"containerPort": 1, "hostPort": 1}]), "hostNamespaces", True),
         (in_engine(securityContext={"privileged": True}), "privileged", True),
         (in_engine(securityContext={"capabilities": {"add": ["IPC_LOCK"]}}), "privileged", True),
-        (in_engine(securityContext=None), "privileged", True),
+        (in_engine(securityContext=DELETE), "privileged", True),
         ({"securityContext": {"runAsUser": 0, "runAsNonRoot": False}}, "privileged", True),
         ({"initContainers": [{"name": "x", "securityContext": {"privileged": True}}]}, "privileged", True),
         ({"serviceAccountName": "admin"}, "serviceAccounts", ["admin"]),
         ({"serviceAccount": "admin"}, "serviceAccounts", ["admin"]),
-        ({"automountServiceAccountToken": None}, "serviceAccounts", ["default"]),
+        ({"automountServiceAccountToken": DELETE}, "serviceAccounts", ["default"]),
         ({"volumes": [TOKEN]}, "serviceAccounts", ["default"]),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
 
@@ -29,6 +29,13 @@ def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
         schema["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
 
 
+def _without_nulls(data: object) -> object:
+    """As kubectl does, so that a key with nothing after it means the default."""
+    if isinstance(data, dict):
+        return {key: _without_nulls(value) for key, value in data.items() if value is not None}
+    return [_without_nulls(item) for item in data] if isinstance(data, list) else data
+
+
 class Model(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -44,7 +51,6 @@ class Model(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: object) -> object:
-        """As the API server does, so that a key with nothing after it means the default."""
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
     @model_validator(mode="after")
@@ -58,6 +64,8 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _BYTES |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
+NO_NULLS = BeforeValidator(_without_nulls)
+
 LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 SUBDOMAIN = rf"{LABEL}(\.{LABEL})*"
 
@@ -67,9 +75,23 @@ ObjectName = Annotated[str, Field(pattern=f"^{SUBDOMAIN}$", max_length=253)]
 Word = Annotated[str, Field(pattern=r"^[^\x00-\x20]+$", max_length=1024)]
 # A piece of a Kubernetes object. The API server checks it when the operator applies that object.
 Fragment = Annotated[
-    dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
+    dict[str, Any], NO_NULLS, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
 ]
-Quantity = Annotated[str | int | float, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
+_QUANTITY = r"^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$"
+
+
+def _check_quantity(amount: object) -> object:
+    if not (isinstance(amount, str | int | float) and re.fullmatch(_QUANTITY, str(amount))):
+        raise ValueError("must be an amount, such as 4, 500m, 16G or 16Gi")
+    return amount
+
+
+# It has no type, because a schema cannot say "a string or any number".
+Quantity = Annotated[
+    str | int | float,
+    BeforeValidator(_check_quantity),
+    WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True, "pattern": _QUANTITY, "minimum": 0}),
+]
 
 
 def seconds(duration: str) -> float:

@@ -7,6 +7,7 @@ from pydantic import Field
 from tokenyard_api.capabilities import CAPABILITIES, Capability
 from tokenyard_api.options import EngineServer, FrontendOptions, PoolName, Task
 from tokenyard_api.resource.schema import (
+    NO_NULLS,
     SUBDOMAIN,
     Duration,
     Fragment,
@@ -65,9 +66,9 @@ class Variable(Model):
 
 
 class Resources(Model):
-    requests: dict[str, Quantity] = {}
+    requests: Annotated[dict[str, Quantity], NO_NULLS] = {}
     """What the container is sure to get."""
-    limits: dict[str, Quantity] = {}
+    limits: Annotated[dict[str, Quantity], NO_NULLS] = {}
     """The most that it may use."""
 
 
@@ -102,7 +103,7 @@ class Pool(Model):
     env: Annotated[list[Variable], Field(max_length=512)] = []
     """The engine's environment."""
     resources: Resources = Resources()
-    """The engine's CPU and memory."""
+    """The engine's CPU and memory. `gpus` sets its GPUs."""
     pod_template: Fragment = {}
     """Merged into the pod, as by `kubectl patch`. The containers are named `engine` and `sidecar`."""
 
@@ -110,7 +111,7 @@ class Pool(Model):
 class Service(Model):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The Service's type."""
-    annotations: dict[str, str] = {}
+    annotations: Annotated[dict[str, str], NO_NULLS] = {}
     """The Service's annotations."""
 
 

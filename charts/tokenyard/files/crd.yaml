@@ -224,19 +224,23 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.
                         type: object
                     type: object
                     default: {}
-                    description: The engine's CPU and memory.
+                    description: The engine's CPU and memory. `gpus` sets its GPUs.
                   podTemplate:
                     default: {}
                     description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
@@ -338,19 +342,23 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.
                         type: object
                     type: object
                     default: {}
-                    description: The engine's CPU and memory.
+                    description: The engine's CPU and memory. `gpus` sets its GPUs.
                   podTemplate:
                     default: {}
                     description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
@@ -451,19 +459,23 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.
                         type: object
                     type: object
                     default: {}
-                    description: The engine's CPU and memory.
+                    description: The engine's CPU and memory. `gpus` sets its GPUs.
                   podTemplate:
                     default: {}
                     description: Merged into the pod, as by `kubectl patch`. The containers are named `engine` and
@@ -584,12 +596,16 @@ spec:
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: What the container is sure to get.
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
                           x-kubernetes-preserve-unknown-fields: true
                         default: {}
                         description: The most that it may use.

@@ -41,7 +41,7 @@ ADVICE: dict[str, str] = {
     Cause.UNSCHEDULABLE: "Add capacity, or change the pod's resources, node selector or tolerations.",
     Cause.QUOTA_EXCEEDED: "Raise the namespace's ResourceQuota, or fit the pod's resources to it.",
     Cause.POD_SECURITY_REFUSED: "Change the pod template, or the namespace's Pod Security level.",
-    Cause.POD_TEMPLATE_REFUSED: "Change podTemplate.",
+    Cause.POD_TEMPLATE_REFUSED: "Correct the field that it names.",
     Cause.OBJECT_REFUSED: "Correct the field that it names.",
     Cause.NAME_TAKEN: "Delete it, or give this resource another name.",
     Cause.VOLUME_UNAVAILABLE: "Create the volume. A claim for pods on several nodes must be ReadWriteMany.",

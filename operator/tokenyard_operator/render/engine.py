@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+from contextlib import suppress
 from math import ceil, prod
 
 from tokenyard_api import cpu
@@ -38,7 +40,9 @@ KV_EVENTS_FLAG = "--kv-events-config=" + json.dumps(
 )
 # With data parallelism, vLLM cannot give each rank such a socket.
 _OWN_KV_EVENTS = re.compile(r"--kv[-_]events[-_]config|--data[-_]parallel|-dp\b")
-_FLAG_AND_VALUE = re.compile(r"--?[A-Za-z][-\w.]*\s+\S")
+_FLAG = re.compile(r"(--?[A-Za-z][-\w.]*)(=|\s+|$)(.*)", re.DOTALL)
+# A value in quotes, or one that more flags follow. JSON and templates are neither.
+_FOR_A_SHELL = re.compile(r"""['"]|(?![{\[])(.*\s)?--?[A-Za-z]""", re.DOTALL)
 _PARALLELISM = re.compile(r"(?:^| )(?:--([tpd])[a-z]+[-_]parallel[-_]size|-([tpd])p)[ =](\d+)")
 
 
@@ -85,8 +89,14 @@ def _engine_flags(spec: Spec, name: PoolName) -> list[str]:
 
 
 def _words(item: str) -> list[str]:
-    """People write a flag and its value as one item of the list. The value itself is never split."""
-    return item.strip().split(maxsplit=1) if _FLAG_AND_VALUE.match(item) else [item]
+    """People write a flag and its value as one item of the list, and paste parts of a command line."""
+    if not (parts := _FLAG.fullmatch(item.strip())):
+        return [item]
+    flag, joint, value = parts.groups()
+    if _FOR_A_SHELL.match(value):
+        with suppress(ValueError):
+            return shlex.split(re.sub(r"\s\\\s", " ", item))
+    return [flag, value] if joint.isspace() else [parts[0]]
 
 
 def _tensor_parallelism(gpus: int, args: list[str]) -> list[str]:

@@ -27,7 +27,7 @@ class TemplateRefused(Exception):
 
 
 def merge(base: dict[str, Any], patch: dict[str, Any], path: str = "podTemplate") -> dict[str, Any]:
-    """Changes neither argument. As in kubectl, null removes a field and `$patch` deletes or replaces."""
+    """Changes neither argument. Null removes a field, and `$patch` deletes or replaces."""
     merged = {} if patch.get(_DIRECTIVE) == "replace" else dict(base)
     for key, value in patch.items():
         old, where = merged.get(key), f"{path}.{key}"

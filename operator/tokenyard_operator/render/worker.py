@@ -5,11 +5,11 @@ from math import ceil
 from tokenyard_api import cpu
 from tokenyard_api.options import LINK_PORT, PIPE_PORT, SIDECAR_STATUS_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_api.resource.spec import Spec
+from tokenyard_api.resource.spec import Pool, Spec
 from tokenyard_operator.render.adapters import adapter_mounts, adapter_volumes
 from tokenyard_operator.render.downloads import CACHE, Access, downloading, storage
 from tokenyard_operator.render.engine import engine_command, sidecar_options
-from tokenyard_operator.render.merge import merge
+from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import Json
 from tokenyard_operator.render.pods import LINK_MOUNT, container, pod, probe, variables
 from tokenyard_operator.render.transfers import transfer_variables
@@ -36,6 +36,7 @@ sidecar.getresponse()
 
 def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings) -> Json:
     spec, pool = resource.spec, resource.spec.pools[name]
+    _check_gpus(pool)
     files, downloads = storage(resource), downloading(resource, settings)
     shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
     parts: Json = {
@@ -47,6 +48,15 @@ def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings
     if pool.gpus:
         parts["tolerations"] = [{"key": pool.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
     return pod(resource, name, settings, ENGINE, parts)
+
+
+def _check_gpus(pool: Pool) -> None:
+    """The CRD's rules cannot see amounts, which have no type."""
+    for kind, amounts in pool.resources:
+        for name, amount in amounts.items():
+            wanted = pool.gpus if name == pool.gpu_resource else 0 if name.endswith("/gpu") else amount
+            if str(amount) != str(wanted):
+                raise TemplateRefused(f"resources.{kind} cannot set {name}: use gpus and gpuResource")
 
 
 def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> Json:
