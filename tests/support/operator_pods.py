@@ -6,8 +6,8 @@ preflight), `unknown` (ready, but no frontend has found it), or, by default, rea
 """
 
 import asyncio
+import errno
 import json
-import os
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -97,11 +97,16 @@ class Kubelet:
                 await response.read()
 
     async def address(self, resource):
-        if resource not in self.addresses:
+        while resource not in self.addresses:
             high, low = divmod(next(self.numbers), 250)
-            address = self.addresses[resource] = f"127.{1 + os.getpid() % 250}.{high}.{low + 1}"
-            server = web.Server(partial(self.answer, resource))
-            await asyncio.get_running_loop().create_server(server, address, FRONTEND_STATUS_PORT)
+            address, server = f"127.1.{high}.{low + 1}", web.Server(partial(self.answer, resource))
+            try:
+                await asyncio.get_running_loop().create_server(server, address, FRONTEND_STATUS_PORT)
+                self.addresses[resource] = address
+            except OSError as error:
+                # The stand-in of another control plane may have it.
+                if error.errno != errno.EADDRINUSE:
+                    raise
         return self.addresses[resource]
 
     async def answer(self, resource, _request):
