@@ -5,6 +5,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+import tomllib
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ import vllm_sdist
 from project import ROOT, VLLM_VERSION
 
 PACKAGE = Path("tokenyard_api/stubs")
-UPSTREAM_FILES = ("inference.proto", "control.proto", "render.proto")
+UPSTREAM_FILES = ("inference.proto", "control.proto", "render.proto", "Cargo.toml")
 
 
 def extract_upstream_schema(folder: Path) -> None:
@@ -43,9 +44,11 @@ def generate() -> None:
         extract_upstream_schema(sources)
         outputs = [f"--{kind}_out={ROOT / 'api'}" for kind in ("python", "grpc_python", "pyi")]
         includes = [f"-I{scratch}", f"-I{resources.files('grpc_tools') / '_proto'}"]
-        if protoc.main(["protoc", *includes, *outputs, *map(str, sorted(sources.iterdir()))]):
+        if protoc.main(["protoc", *includes, *outputs, *map(str, sorted(sources.glob("*.proto")))]):
             raise SystemExit("protoc failed")
-    (ROOT / "api" / PACKAGE / "__init__.py").write_text(f'VLLM_VERSION = "{VLLM_VERSION}"\n')
+        protocol = tomllib.loads((sources / "Cargo.toml").read_text())["package"]["version"]
+    versions = f'VLLM_VERSION = "{VLLM_VERSION}"\nPROTO_VERSION = "{protocol}"\n'
+    (ROOT / "api" / PACKAGE / "__init__.py").write_text(versions)
 
 
 class StubsHook(BuildHookInterface):  # type: ignore[type-arg]

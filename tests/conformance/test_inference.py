@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.conformance.messages import ENDLESS, PROMPT, TIMEOUT, only, request
-from tokenyard_api.stubs import VLLM_VERSION, control_pb2
+from tokenyard_api.stubs import PROTO_VERSION, VLLM_VERSION, control_pb2
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
@@ -36,6 +36,7 @@ def test_the_server_describes_itself(control):
     model = control.GetModelInfo(control_pb2.GetModelInfoRequest())
 
     assert (server.engine_version, server.api_version) == (VLLM_VERSION, "vllm")
+    assert server.proto_version == PROTO_VERSION
     assert server.instance_id and server.max_model_len and server.max_running_requests
     assert server.kv_block_size and server.total_kv_blocks and server.max_batched_tokens
     assert (server.parallelism.tensor_parallel_size, server.parallelism.data_parallel_size) == (1, 1)

@@ -111,6 +111,9 @@ class Recorder:
     def __init__(self):
         self.events = []
 
+    def cached(self, tokens):
+        pass
+
     def token(self, token):
         self.events.append(token)
 

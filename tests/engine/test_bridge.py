@@ -102,6 +102,13 @@ def test_json_is_laid_over_the_typed_fields(bridge):
     assert stopped.finish.stop_string == "Paris"
 
 
+def test_the_budget_in_json_holds_after_a_move(bridge):
+    start = native(tokens=2, max_tokens=6)
+    (whole,) = generate(bridge, start)
+    (rest,) = generate(bridge, start | {"sent": whole.tokens[:4]})
+    assert (len(whole.tokens), rest.tokens) == (6, whole.tokens[4:])
+
+
 def test_a_bad_request_fails_alone_and_names_its_field(bridge):
     cases = [
         (request(PROMPT, temperature=3), INVALID, "temperature"),

@@ -127,7 +127,7 @@ def test_workers_in_three_roles_share_a_request(tmp_path):
         (encoded,) = generate(
             encode.wait_ready(), request(PROMPT, media=[{"raw_bytes": b"x", "uuid": "cat"}])
         )
-        assert encoded.finish.ec_transfer_params["ec_items"][0]["mm_hash"] == "cat"
+        assert list(encoded.finish.ec_transfer_params) == ["cat"]
         (first,) = generate(
             prefill.wait_ready(), request(PROMPT, kv={"kv_transfer_params": {"do_remote_decode": True}})
         )

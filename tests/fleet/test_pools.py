@@ -107,9 +107,11 @@ def test_the_store_is_bounded_and_an_image_that_has_left_it_is_encoded_again(poo
     # The test's store holds 16 of these.
     for _ in range(6):
         said(ask(pools.encoded, *(new_image((224, 224)) for _ in range(4))))
+    before = metric(pools.encode, ENCODED)
     for frontend in (pools.encoded, pools.all):
         again = (f"Again {next(_serials)}", first)
         assert said(ask(frontend, *again)) == said(ask(pools.alone, *again))
+    eventually(lambda: metric(pools.encode, ENCODED) > before)
 
 
 def test_a_clients_tensor_needs_the_users_own_flag_and_arrays_are_only_for_metadata(pools):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+from select import select
 
 import pytest
 
@@ -155,3 +156,23 @@ def test_a_huge_prompt_and_a_client_that_does_not_read_stall_no_other_stream(yar
             assert streamed_text(list(stream))
         eventually(lambda: frontend.metric("tokenyard_requests_total", status="499") == 1)
     eventually(lambda: worker.engine.activity().running == 0)
+
+
+def test_others_are_answered_while_a_huge_prompt_is_tokenized(yard):
+    frontend = yard.frontend(yard.mock_worker("--max-model-len=2000000")).wait_for_workers()
+    # It has one token too many, which only the tokenizer can tell.
+    body, answered = json.dumps({"prompt": "word " * 400_000}).encode(), 0
+    with socket.create_connection(("127.0.0.1", frontend.options.port), timeout=60) as huge:
+        huge.sendall(post_head(len(body)) + body)
+        while not select([huge], [], [], 0)[0]:
+            answered += frontend.client.get("/health").is_success
+        assert b" 400 " in huge.recv(100)
+    # A blocked frontend answers the few that come while it reads the body.
+    assert answered > 30
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens"])
+def test_anthropics_routes_have_its_error_shape(mock_frontend, path):
+    reply = mock_frontend.client.post(path, json={"model": "other", "messages": HELLO})
+    assert (reply.status_code, reply.json()["type"]) == (404, "error")
+    assert reply.json()["error"]["type"] == "not_found_error"

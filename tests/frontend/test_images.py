@@ -105,3 +105,8 @@ def test_a_bad_image_gets_400_and_the_reason(frontend, case):
 def test_without_the_capability_an_image_is_refused(mock_frontend):
     reply = ask(mock_frontend, image_part(RED))
     assert reply.status_code == 400 and "capabilities.multimodal" in reply.text
+
+
+def test_an_image_of_20_megabytes_passes_every_inner_hop(yard):
+    frontend = yard.frontend(yard.mock_worker(multimodal=True), multimodal=True).wait_for_workers()
+    assert ADMITTED in ask(frontend, image_part(RED + bytes(20 * 10**6))).text

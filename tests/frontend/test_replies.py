@@ -71,6 +71,26 @@ def test_a_stop_string_ends_the_answer_and_frees_the_engine(mock_frontend, mock)
     eventually(lambda: mock.activity().running == 0)
 
 
+def test_cached_tokens_are_counted_also_when_a_stop_string_ends_the_answer(mock_frontend):
+    prompt, counts = "A prompt that fills four blocks of the cache, and a little more than that.", []
+    for _ in range(2):
+        before = mock_frontend.metric("tokenyard_cached_tokens_total")
+        reply = mock_frontend.complete(prompt, stop=expected(prompt, 50)[5:15], max_tokens=8000)
+        assert reply.json()["choices"][0]["stop_reason"]
+        counts.append(mock_frontend.metric("tokenyard_cached_tokens_total") - before)
+    assert counts == [0, 64]
+
+
+def test_a_long_reply_with_logprobs_begins_as_a_short_one_does(mock_frontend):
+    """Only the long one is written in a thread."""
+    short, long = (
+        mock_frontend.complete("Hi", max_tokens=tokens, logprobs=2).json()["choices"][0]["logprobs"]
+        for tokens in (20, 200)
+    )
+    assert {len(values) for values in long.values()} == {200}
+    assert {name: values[:20] for name, values in long.items()} == short
+
+
 def test_an_error_before_the_first_token_is_an_http_error_also_in_a_stream(mock_frontend):
     reply = mock_frontend.complete("[mock: fail after=0 code=INVALID_ARGUMENT message=no]", stream=True)
     assert (reply.status_code, reply.headers["content-type"]) == (400, "application/json")

@@ -206,8 +206,10 @@ _TEXTS = [
     text([300] * 1024),
     text(logprobs=-2),
     text(suffix="end"),
+    text(stream_options={}),
 ]
 _NATIVE = "/inference/v1/generate"
+_NATIVE_DEFAULTS = {"prompt_logprob_start": None, "routed_experts_prompt_start": 0}
 OTHERS = [
     ("/tokenize", {"prompt": "Grüße"}),
     ("/tokenize", {"messages": [USER]}),
@@ -215,6 +217,7 @@ OTHERS = [
     ("/v1/responses", {"model": "m", "input": "Hi", "temperature": 0, "max_output_tokens": 4}),
     ("/v1/messages", {"model": "m", "messages": [USER], "temperature": 0, "max_tokens": 4}),
     ("/v1/messages", {"model": "m", "messages": [USER]}),
+    ("/v1/messages", {"model": "other", "messages": [USER], "max_tokens": 4}),
     (
         _NATIVE,
         {"token_ids": [504], "sampling_params": {"max_tokens": 4, "top_k": 3, "seed": 1, "logprobs": 1}},
@@ -222,6 +225,7 @@ OTHERS = [
     (_NATIVE, {"token_ids": [504], "sampling_params": {"max_tokens": 4, "temperature": 0}, **STREAM}),
     (_NATIVE, {"token_ids": [504, 808], "sampling_params": {"seed": 1, "logprobs": 3, "prompt_logprobs": 2}}),
     (_NATIVE, {"token_ids": [504], "sampling_params": {"max_tokens": 4, "n": 2, "seed": 1, "stop": ["e"]}}),
+    (_NATIVE, {"token_ids": [504], "sampling_params": {"max_tokens": 2, "seed": 1, **_NATIVE_DEFAULTS}}),
     (_NATIVE, {"token_ids": [504], "sampling_params": {"temperature": -1}}),
     (_NATIVE, {"token_ids": [], "sampling_params": {}}),
 ]

@@ -82,6 +82,9 @@ class Link:
     def _deliver(self, step: Step) -> None:
         now, before, in_step = monotonic(), self._last_step, 0
         find = self._sequences.get
+        for stream in step.cached:
+            if sequence := find(stream):
+                sequence.count_cached(step.cached[stream])
         for stream, token in zip(step.streams, step.tokens, strict=True):
             if (sequence := find(stream)) is None:
                 continue

@@ -26,6 +26,7 @@ class Sequence(Job):
         if not plan.final_only or plan.request.stopping.max_new_tokens == 1:
             self.tracked_prompt = self.prompt_length
         self.tokens: list[int] = []
+        self.cached_tokens = 0
         # When its last token came. The link keeps it.
         self.heard = -1.0
         self._place: tuple[Link, int] | None = None
@@ -72,6 +73,10 @@ class Sequence(Job):
             start.sent.extend(self.tokens)
             start.request.response.ClearField("prompt_logprobs")
             start.request.response.ClearField("prompt_candidates")
+
+    def count_cached(self, tokens: int) -> None:
+        """After a failover, the engine counts earlier output as cached too."""
+        self.cached_tokens = min(tokens, self.prompt_length)
 
     def receive(self, output: Output) -> None:
         produced = output.response.outputs

@@ -12,6 +12,7 @@ from aiohttp import web
 from tokenyard_api.errors import ApiError
 from tokenyard_api.logs import RequestLog
 from tokenyard_frontend import metrics
+from tokenyard_frontend.http import anthropic
 from tokenyard_frontend.media.images import Image
 
 log = RequestLog("tokenyard_frontend.requests")
@@ -87,8 +88,11 @@ class Call:
     def reply_json(self, value: object, status: int = 200) -> web.Response:
         return self.reply(msgspec.json.encode(value), status)
 
+    def error_body(self, error: ApiError) -> dict[str, object]:
+        return anthropic.error_body(error) if self.http.path in anthropic.ROUTES else error.body()
+
     def reply_error(self, error: ApiError) -> web.Response:
-        response = self.reply_json(error.body(), error.status)
+        response = self.reply_json(self.error_body(error), error.status)
         if error.status in (429, 503):
             response.headers["Retry-After"] = "1"
         elif error.status == 401:

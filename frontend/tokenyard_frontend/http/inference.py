@@ -86,6 +86,8 @@ class Inference:
             if not capabilities.forward:
                 problem = f"{need} needs vLLM's own handlers, which only `engine.server: bridge` has."
                 raise ApiError(501, problem, need.field) from None
+            if call.priority and not capabilities.priority:
+                raise ApiError(400, "`priority` needs --scheduling-policy priority.", "priority") from None
             return pass_through(call, self._fleet.dispatcher, model.fingerprint)
         return reply.run()
 

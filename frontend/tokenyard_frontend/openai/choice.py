@@ -46,7 +46,6 @@ class Choice(PrefilledSequence):
         self.prompt = prompt
         self._reply, self._text, self._send = reply, text, reply.events.send
         self.prompt_logprobs: list[Position] | None = None
-        self.cached_tokens = 0
         self.reasoning_tokens = 0
         self.weight_versions: list[dict[str, Any]] | None = None
         # Once set, a token's text goes out between these two, and nothing else is built.
@@ -98,8 +97,7 @@ class Choice(PrefilledSequence):
         if finish.HasField("weight_versions"):
             spans = finish.weight_versions.spans
             self.weight_versions = [{"version": s.version, "start": s.start, "end": s.end} for s in spans]
-        # After a failover, the engine counts earlier output as cached too.
-        self.cached_tokens = min(finish.num_cached_tokens, len(self.prompt.ids))
+        self.count_cached(finish.num_cached_tokens)
 
     def _detokenize(self, piece: Piece, stream: TextStream, first: int) -> None:
         hides_last = piece.finish_reason == "stop" and not stream.keeps_stop

@@ -56,7 +56,7 @@ class CompletionReply(TextReply):
         if request.logprobs is not None:
             unscored = self._first_token(choice) if echoes else None
             most = None if request.logprob_token_ids or request.logprobs == -1 else request.logprobs + 1
-            scored = [position[:most] for position in shown.logprobs]
+            scored = [position()[:most] for position in shown.logprobs]
             entry["logprobs"] = logprobs.for_completion(scored, self.name_token, offset, unscored)
             self._offsets[choice.index] += sum(map(len, entry["logprobs"]["tokens"]))
         if request.return_token_ids:

@@ -1,6 +1,7 @@
 """Log probabilities, from the link's arrays to the forms that replies have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ class Score(NamedTuple):
     text: str
 
 
-# The scores at one place in a text: first the token that stands there, then the other candidates.
-Position = list[Score]
+# Gives the scores at one place in a text: first the token that stands there, then the other candidates.
+# They are worked out only when the reply is written, which for a long one is in a thread.
+Position = Callable[[], list[Score]]
 Name = Callable[[Score], str]
 
 
@@ -28,18 +30,21 @@ def positions(
 ) -> list[Position]:
     """The positions of `tokens[at:]`."""
     # To vLLM, a prompt's first token has no score, and so is no part of a character.
-    found, first = [], int(isinstance(given, PromptInfo))
-    for offset, (logprob, rank) in enumerate(zip(given.logprobs, given.ranks, strict=True)):
+    first = int(isinstance(given, PromptInfo))
+
+    def scores(offset: int) -> list[Score]:
         place = at + offset
         others = given.candidate_tokens[offset].tokens if given.candidate_tokens else ()
-        scores = {tokens[place]: (logprob, rank)} | {
-            other.id: (other.logprob, other.rank) for other in others
-        }
+        found = {tokens[place]: (given.logprobs[offset], given.ranks[offset])}
+        found |= {other.id: (other.logprob, other.rank) for other in others}
         before = tokens[max(first, place - 4) : place]
-        found.append(
-            [Score(t, max(p, _LOWEST), r, tokenizer.label(t, before)) for t, (p, r) in scores.items()]
-        )
-    return found
+        return [Score(t, max(p, _LOWEST), r, tokenizer.label(t, before)) for t, (p, r) in found.items()]
+
+    return [partial(scores, offset) for offset in range(len(given.logprobs))]
+
+
+def _worked_out(scored: list[Position]) -> Iterator[list[Score]]:
+    return (position() for position in scored)
 
 
 def namer(as_ids: bool) -> Name:
@@ -54,12 +59,14 @@ def for_chat(scored: list[Position], name: Name, most: int | None) -> dict[str, 
         "content": [
             entry(position[0], position[0].text)
             | {"top_logprobs": [entry(s, name(s)) for s in position[:most]]}
-            for position in scored
+            for position in _worked_out(scored)
         ]
     }
 
 
-def for_completion(scored: list[Position], name: Name, offset: int, unscored: str | None) -> dict[str, Any]:
+def for_completion(
+    scored: list[list[Score]], name: Name, offset: int, unscored: str | None
+) -> dict[str, Any]:
     """`unscored` is the first token of an echoed prompt, which has no probability."""
     tokens = [name(position[0]) for position in scored]
     own: list[float | None] = [position[0].logprob for position in scored]
@@ -70,7 +77,7 @@ def for_completion(scored: list[Position], name: Name, offset: int, unscored: st
     return {"text_offset": offsets, "token_logprobs": own, "tokens": tokens, "top_logprobs": top}
 
 
-def _by_name(position: Position, name: Name) -> dict[str, float]:
+def _by_name(position: list[Score], name: Name) -> dict[str, float]:
     """Of two candidates that are spelled alike, the likelier one stays."""
     named: dict[str, float] = {}
     for score in position:
@@ -83,7 +90,7 @@ def for_prompt(scored: list[Position] | None) -> list[dict[int, dict[str, Any]] 
         return None
     return [None] + [
         {s.token: {"logprob": s.logprob, "rank": s.rank, "decoded_token": s.text} for s in position}
-        for position in scored[1:]
+        for position in _worked_out(scored[1:])
     ]
 
 
@@ -92,5 +99,8 @@ def for_native(scored: list[Position]) -> dict[str, Any]:
         return {"token_id": score.token, "logprob": score.logprob, "rank": score.rank or None}
 
     return {
-        "content": [entry(position[0]) | {"top_logprobs": list(map(entry, position))} for position in scored]
+        "content": [
+            entry(position[0]) | {"top_logprobs": list(map(entry, position))}
+            for position in _worked_out(scored)
+        ]
     }

@@ -22,6 +22,7 @@ _ENGINE_PARAMETERS = (
     "prompt_logprob_token_ids",
     "prompt_logprob_start",
     "logprob_token_ids",
+    "routed_experts_prompt_start",
 )
 
 

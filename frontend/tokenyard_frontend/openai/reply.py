@@ -27,6 +27,8 @@ Json = dict[str, Any]
 
 # Stands for a token's text while a chunk's frame is made.
 _HOLE = "\0text\0"
+# A reply with logprobs for more tokens is written in a thread, while the other streams flow.
+_INLINE_POSITIONS = 128
 
 
 class Reply(ABC):
@@ -35,7 +37,7 @@ class Reply(ABC):
     def __init__(self, call: Call, dispatcher: Dispatcher, model: Model, request: Request) -> None:
         self.dispatcher, self.model = dispatcher, model
         self._call, self._request = call, request
-        if request.stream_options and not request.stream:
+        if call.body.get("stream_options") and not request.stream:
             raise ApiError(400, "`stream_options` needs `stream`.", "stream_options")
         options, forced = request.stream_options or StreamOptions(), model.settings.enable_force_include_usage
         self._final_usage = forced or options.include_usage
@@ -98,8 +100,9 @@ class Reply(ABC):
                 return await self._stream()
             if self._error:
                 raise self._error
-            choices = [self.in_whole(choice, self._wholes[choice]) for choice in self.choices]
-            return self._call.reply_json(self.head(chunk=False) | {"choices": choices} | self._totals())
+            scored = sum(len(c.prompt_logprobs or ()) + len(self._wholes[c].logprobs) for c in self.choices)
+            small = scored <= _INLINE_POSITIONS
+            return self._call.reply(self._whole() if small else await asyncio.to_thread(self._whole))
         finally:
             # In reverse, or each would make room for the next one in the queue.
             for choice in reversed(self.choices):
@@ -109,6 +112,10 @@ class Reply(ABC):
             # They refer back to this reply, and should not wait for the garbage collector.
             self.choices.clear()
             self._wholes.clear()
+
+    def _whole(self) -> bytes:
+        choices = [self.in_whole(choice, self._wholes[choice]) for choice in self.choices]
+        return msgspec.json.encode(self.head(chunk=False) | {"choices": choices} | self._totals())
 
     async def _stream(self) -> web.StreamResponse:
         response = await self.events.open()

@@ -24,6 +24,8 @@ class Encoded(NamedTuple):
     parts: dict[str, Json]
     # Where the encodings are.
     params: Json
+    # The instances of the engines that hold them.
+    sources: frozenset[str] = frozenset()
 
 
 class EncodeLeg(HttpLeg):
@@ -55,11 +57,12 @@ async def encode(pool: Dispatcher, worker: Worker, priority: int, images: list[I
     params = {name: entry for result in results for name, entry in result.items()}
     metadata = dict(zip(distinct, map(_metadata, results), strict=True))
     # vLLM takes images or placeholders, not both. With an image, it still fetches the encoding if it can.
-    if not all(metadata.values()):
-        return Encoded({name: _named(image) for name, image in distinct.items()}, params)
-    return Encoded(
-        {n: {"type": "image_embeds", "image_embeds": m, "uuid": n} for n, m in metadata.items()}, params
-    )
+    if all(metadata.values()):
+        parts = {n: {"type": "image_embeds", "image_embeds": m, "uuid": n} for n, m in metadata.items()}
+    else:
+        parts = {name: _named(image) for name, image in distinct.items()}
+    sources = (leg.instance for leg, result in zip(legs, results, strict=True) if result)
+    return Encoded(parts, params, frozenset(sources))
 
 
 def _named(image: Image) -> Json:

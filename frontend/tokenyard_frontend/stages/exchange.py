@@ -97,6 +97,10 @@ class StagedExchange(Exchange):
         finally:
             if blocks:
                 (blocks.lost if lost else blocks.arrived if self.status == 200 else blocks.release)()
+        # Beside a prefill, there is no telling which transfer failed.
+        if not blocks and (lost or self.status == 200):
+            for source in encoded.sources:
+                (worker.pairing.lost_from if lost else worker.pairing.arrived_from)(source)
         return not lost
 
     async def _prefill(self, worker: Worker, encoded: Encoded) -> prefill.Blocks | None:

@@ -36,6 +36,8 @@ def transfer_fault(helper: Worker, workers: Items[Worker]) -> str:
     """Why work is kept from a ready encoder or prefill worker."""
     if workers and not any(_compatible(helper, worker) for worker in workers):
         own, other = (_format(w, helper.state.pool) or "no connector" for w in (helper, workers[0]))
+        if own == other == "no connector":
+            return "Neither its engine nor those of the workers have a connector"
         detail = "model or context length" if own == other else f"engine: it has {own}, and they have {other}"
         return f"It differs from the workers in its {detail}"
     failing = [worker.state.name for worker in workers if worker.pairing.failing(helper.state.instance)]
@@ -118,6 +120,8 @@ class HttpLeg(Leg, Exchange):
 
     def start(self, worker: Worker) -> None:
         self._request = self._make_request(self.engine_adapter)
+        if (priority := self.order[0]) and worker.state.capabilities.priority:
+            self._request.headers["x-vllm-priority"] = str(priority)
         super().start(worker)
 
     async def transfer(self) -> Any:

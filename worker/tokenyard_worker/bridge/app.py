@@ -11,6 +11,7 @@ from grpc import StatusCode
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.forwarding import METRICS, NATIVE_GENERATE, ROUTES, guard
 from tokenyard_api.stubs.link_pb2 import Capabilities, HttpReply, HttpRequest
+from tokenyard_worker.bridge.errors import from_exception
 from tokenyard_worker.server.host import in_background
 
 logger = logging.getLogger(__name__)
@@ -49,13 +50,18 @@ def admit(request: HttpRequest, capabilities: Capabilities, embeddings: bool) ->
 async def exchange(app: Any, request: HttpRequest) -> AsyncGenerator[HttpReply]:
     """Closing the generator looks to vLLM like a client that hung up."""
     to_app, from_app = asyncio.Queue[dict[str, Any]](), asyncio.Queue[dict[str, Any] | None]()
+    scope, failure = _scope(request), WorkerError(StatusCode.INTERNAL, "vLLM's handler broke off its reply.")
 
     async def call() -> None:
+        nonlocal failure
         try:
-            await app(_scope(request), to_app.get, from_app.put)
+            await app(scope, to_app.get, from_app.put)
         except Exception as error:
-            # The application has replied by now, and the error's text may quote the prompt.
+            # The error's text may quote the prompt.
             logger.warning("%s raised %s", request.path, type(error).__name__)
+            # Starlette wraps an error that came too late to be the reply.
+            cause = error.__cause__ if type(error) is RuntimeError else None
+            failure = from_exception(cause if isinstance(cause, Exception) else error)
         finally:
             from_app.put_nowait(None)
 
@@ -70,13 +76,19 @@ async def exchange(app: Any, request: HttpRequest) -> AsyncGenerator[HttpReply]:
                 continue
             body = message.get("body", b"")
             for start in range(0, len(body) or bool(head), PIECE_BYTES):
-                yield HttpReply(body=body[start : start + PIECE_BYTES], **head)
+                yield HttpReply(body=body[start : start + PIECE_BYTES], **head, **_usage(scope))
                 head = {}
             if not message.get("more_body"):
                 return
-        raise WorkerError(StatusCode.INTERNAL, "vLLM's handler broke off its reply.")
+        raise failure
     finally:
         to_app.put_nowait({"type": "http.disconnect"})
+
+
+def _usage(scope: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's handlers leave it there for middleware."""
+    usage = getattr(scope["state"].get("request_metadata"), "final_usage_info", None)
+    return {"prompt_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else {}
 
 
 def _scope(request: HttpRequest) -> dict[str, Any]:
@@ -90,5 +102,6 @@ def _scope(request: HttpRequest) -> dict[str, Any]:
         "method": request.method,
         "path": request.path,
         "query_string": b"",
+        "state": {},
         "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
     }

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from tokenyard_api.options import BridgeOptions
+from tokenyard_api.stubs import PROTO_VERSION
 from tokenyard_api.stubs.control_pb2 import KvEventSource, ParallelismInfo, RlCapabilities, ServerInfo
 from tokenyard_api.stubs.link_pb2 import Capabilities, ModelCard
 from tokenyard_worker.bridge import internals as vllm
@@ -88,6 +89,7 @@ def server_info(config: Any) -> ServerInfo:
     return ServerInfo(
         engine_version=vllm.__version__,
         api_version="vllm",
+        proto_version=PROTO_VERSION,
         instance_id=uuid.uuid4().hex,
         parallelism=ParallelismInfo(
             **{f.name: getattr(parallel, f.name) for f in ParallelismInfo.DESCRIPTOR.fields}

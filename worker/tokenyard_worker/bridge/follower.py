@@ -51,6 +51,8 @@ class Follower:
         (completion,) = output.outputs
         if completion.finish_reason == "error":
             raise WorkerError(StatusCode.INTERNAL, "The engine failed during generation.")
+        if output.num_cached_tokens and self.count == len(self._job.sent):
+            self.sink.cached(output.num_cached_tokens)
         ending = Ending(completion.finish_reason, completion.stop_reason) if output.finished else None
         if completion.sampling_mask:
             self._sampling_mask += completion.sampling_mask.token_ids

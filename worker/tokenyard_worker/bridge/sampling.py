@@ -144,7 +144,7 @@ def _checked_native(native: dict[str, Any]) -> dict[str, Any]:
     for key in native:
         if key not in vllm.SamplingParams.__struct_fields__ or key.startswith("_"):
             raise invalid(f"`{key}` is not one of vLLM's sampling parameters.", key)
-        if key in _UNREPORTABLE or (key == "n" and native[key] != 1):
+        if (key in _UNREPORTABLE and native[key]) or (key == "n" and native[key] != 1):
             raise unsupported(f"`{key}` cannot be used in a single stream of tokens.", key)
     try:
         guard_steering(native)

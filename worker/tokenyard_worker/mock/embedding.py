@@ -31,6 +31,9 @@ class Result:
     def __init__(self, index: int, finished: asyncio.Queue[Embedding]) -> None:
         self.embedding, self._finished = Embedding(index=index), finished
 
+    def cached(self, tokens: int) -> None:
+        """The finish says so too."""
+
     def token(self, token: int) -> None:
         raise NotImplementedError("An input is not streamed.")
 

@@ -11,7 +11,7 @@ import msgspec
 from tokenyard_api.errors import ApiError
 from tokenyard_api.forwarding import METRICS
 from tokenyard_api.options import MockOptions
-from tokenyard_api.stubs import VLLM_VERSION
+from tokenyard_api.stubs import PROTO_VERSION, VLLM_VERSION
 from tokenyard_api.stubs.control_pb2 import ParallelismInfo, ServerInfo
 from tokenyard_api.stubs.link_pb2 import (
     Capabilities,
@@ -50,6 +50,7 @@ class MockEngine:
             tasks=["embed" if options.task == "embed" else "generate"],
             embed_input=input_form(options),
             multimodal=options.multimodal,
+            encoder_transfer="mock" if options.multimodal else "",
             resume=True,
             forward=True,
             priority=True,
@@ -73,6 +74,7 @@ class MockEngine:
         self.server_info = ServerInfo(
             engine_version=VLLM_VERSION,
             api_version="vllm",
+            proto_version=PROTO_VERSION,
             instance_id=uuid.uuid4().hex,
             parallelism=ParallelismInfo(**alone),
             max_model_len=settings.max_model_len,

@@ -19,7 +19,7 @@ def play_role(sequence: Sequence, settings: Settings, instance: str) -> None:
         hashes = [
             item.uuid or hashlib.sha256(item.SerializeToString()).hexdigest() for item in job.request.media
         ]
-        sequence.handover["ec_transfer_params"] = {"ec_items": [{"mm_hash": name} for name in hashes]}
+        sequence.handover["ec_transfer_params"] = {name: {"metadata": {}} for name in hashes}
         job.max_tokens, sequence.uncomputed = 1, 1
     elif settings.role == "prefill" and transfer.get("do_remote_decode"):
         sequence.handover["kv_transfer_params"] = {

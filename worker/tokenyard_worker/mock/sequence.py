@@ -77,6 +77,8 @@ class Sequence:
         return len(self.output) - len(self.job.sent)
 
     def advance(self, tokens: int) -> None:
+        if self.cached_tokens and not self.generated:
+            self.sink.cached(self.cached_tokens)
         for _ in range(tokens):
             self.output.append(self._next_token())
             if finish := self._finish_after(self.output[-1]):

@@ -58,6 +58,9 @@ class Job:
 class Sink(Protocol):
     """Where one job's output goes. A response with `finish_info`, or a failure, is the last."""
 
+    def cached(self, tokens: int, /) -> None:
+        """So many of the prompt's tokens were cached. It comes with the first output."""
+
     def token(self, token: int, /) -> None:
         """A plain job got a token and goes on."""
 

@@ -19,6 +19,9 @@ class Inbox:
     def __init__(self) -> None:
         self._queue: asyncio.Queue[GenerateResponse | WorkerError] = asyncio.Queue()
 
+    def cached(self, tokens: int) -> None:
+        """The finish says so too."""
+
     def token(self, token: int) -> None:
         self.respond(GenerateResponse(outputs=SequenceOutput(token_ids=[token], num_tokens=1)))
 

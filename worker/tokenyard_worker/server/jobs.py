@@ -98,6 +98,8 @@ async def job_for_start(engine: Engine, start: Start) -> Job:
         if not engine.capabilities.native_generate:
             raise unsupported("Sampling parameters as JSON need the nativeGenerate capability.")
         job.native_sampling = json_object(start.native_sampling, "native_sampling")
+        if isinstance(budget := job.native_sampling.get("max_tokens"), int) and budget > 0:
+            job.max_tokens = min(budget, engine.card.max_model_len - len(job.prompt))
     return job
 
 

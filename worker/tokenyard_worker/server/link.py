@@ -35,6 +35,7 @@ class Outbox:
     def __init__(self) -> None:
         self.streams: list[int] = []
         self.tokens: list[int] = []
+        self.cached: dict[int, int] = {}
         self.filled = asyncio.Event()
         self._outputs: list[pb.Output] = []
         self._output_bytes = 0
@@ -50,6 +51,9 @@ class Outbox:
     def seal(self) -> None:
         if self.streams or self._outputs:
             self._sealed.append(pb.Step(streams=self.streams, tokens=self.tokens, outputs=self._outputs))
+            if self.cached:
+                self._sealed[-1].cached.update(self.cached)
+                self.cached.clear()
             self.streams, self.tokens, self._outputs, self._output_bytes = [], [], [], 0
 
     def take(self) -> pb.Step | None:
@@ -69,6 +73,9 @@ class Stream:
         self._call, self._number, self._outbox = call, number, call.outbox
         self._plain = True
         self.job_id = ""
+
+    def cached(self, tokens: int) -> None:
+        self._outbox.cached[self._number] = tokens
 
     def token(self, token: int) -> None:
         outbox = self._outbox
