@@ -18,30 +18,41 @@ SIZES = {
     "100,000-token prompts": [(1, Load(8, 5_000_000 // n, prompt=n, tokens=1)) for n in (10_000, 100_000)],
     "100 workers": [(n, Load(8 * n, 8 * n, tokens=96, step_ms=200)) for n in (10, 100)],
 }
+COSTS = ("CPU per token, µs", "Memory per stream, KiB", "Of that, added by the load")
 
 
-def measure(stack: Stack, model: Path, workers: int, load: Load) -> tuple[float, float]:
-    """µs for each token, and KiB for each stream. Frontend and sidecar are new for each load."""
-    contestants.start_data_plane(stack, model, "bridge", [], workers)()
+def measure(stack: Stack, model: Path, workers: int, load: Load) -> tuple[float, float, float]:
+    """The three COSTS. Frontend and sidecar are new for each load."""
+    contestants.start_data_plane(stack, model, "bridge", [], workers, routed=workers == 1)()
     index = {word: number for number, word in enumerate(load_words(model))}
-    idle = run_load(stack, WARM_UP._replace(streams=2, requests=4), index, "warm-up").peak_mebibytes
+    run_load(stack, WARM_UP._replace(streams=2, requests=4), index, "warm-up")
+    stack.forget_peaks()
+    idle = stack.peak_mebibytes("frontend", "sidecar")
     run = run_load(stack, load, index, str(load))
     tokens = load.requests * max(load.prompt, load.tokens)
-    return sum(run.cpu_seconds.values()) * 1e6 / tokens, (run.peak_mebibytes - idle) * 1024 / load.streams
+    sizes = (size * 1024 / load.streams for size in (run.peak_mebibytes, run.peak_mebibytes - idle))
+    return sum(run.cpu_seconds.values()) * 1e6 / tokens, next(sizes), next(sizes)
+
+
+def compare(model: Path, sizes: list[tuple[int, Load]]) -> list[str]:
+    with Stack(Path("build/bench-growth-logs"), 8000) as stack:
+        # Workers that are all one sidecar would each report all of its cache.
+        flags = contestants.start_core(stack, model, kv_events=sizes[0][0] == 1)
+        contestants.start_bridge(stack, model, flags)
+        pairs = zip(*(measure(stack, model, *size) for size in sizes), strict=True)
+        return [_growth(*pair) for pair in pairs]
+
+
+def _growth(small: float, large: float) -> str:
+    return f"{small:,.1f} → {large:,.1f}" + (f" ({large / small:.2f})" if small else "")
 
 
 def main(files: Path) -> None:
     network.raise_loopback()
-    rows = []
-    with tempfile.TemporaryDirectory() as folder, Stack(Path("build/bench-growth-logs"), 8000) as stack:
+    with tempfile.TemporaryDirectory() as folder:
         copy_model(files, model := Path(folder, "model"), context=2**17)
-        contestants.start_bridge(stack, model, contestants.start_core(stack, model))
-        for name, sizes in SIZES.items():
-            pairs = zip(*(measure(stack, model, *size) for size in sizes), strict=True)
-            rows.append(
-                [name, *(f"{small:,.1f} → {large:,.1f} ({large / small:.2f})" for small, large in pairs)]
-            )
-    print(table(["From a tenth to", "CPU per token, µs", "Memory per stream, KiB"], rows))
+        rows = [[name, *compare(model, sizes)] for name, sizes in SIZES.items()]
+    print(table(["From a tenth to", *COSTS], rows))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving import dynamo
-from benchmarks.serving.model import SERVED_NAME
+from benchmarks.serving.model import MOST_STREAMS, SERVED_NAME
 from benchmarks.serving.processes import Stack, get
 from tokenyard_api import cpu
 from tokenyard_api.options import (
@@ -40,8 +40,10 @@ def start_core(
     port = stack.port + _CORE
     flags = [f"--model={model}", f"--handshake-port={port}", *["--kv-events"] * kv_events]
     stack.start("core", [sys.executable, "-m", core, *flags])
+    batch = f"--max-num-batched-tokens={2 * MOST_STREAMS}"
     remote = ["--data-parallel-size-local=0", "--data-parallel-address=127.0.0.1"]
-    return [*remote, f"--data-parallel-rpc-port={port}"]
+    # A frontend queues what goes past the limit of the engine server's own flags.
+    return [*remote, f"--data-parallel-rpc-port={port}", f"--max-num-seqs={MOST_STREAMS}", batch]
 
 
 def _engine_address(stack: Stack) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.serving.load import BadReplyError, Load, Timing, drive, make_bodies, verify
+from benchmarks.serving.load import BadReplyError, Load, Timing, drive, make_bodies, verify, verify_overlap
 from benchmarks.serving.processes import Stack
 
 
@@ -35,6 +35,8 @@ def run_load(stack: Stack, load: Load, index: dict[str, int], seed: str) -> Run:
         replies = uvloop.run(drive(stack.port, load, bodies))
         spent = {role: seconds - before[role] for role, seconds in stack.cpu_seconds().items()}
         timings = [verify(reply, index, load.tokens) for reply in replies]
+        if load.requests == load.streams:
+            verify_overlap(timings)
     except BadReplyError as error:
         raise SystemExit(f"A bad reply under {load}: {error}\nSee {stack.logs}") from None
     return Run(load, spent, timings, stack.peak_mebibytes("frontend", "sidecar"))

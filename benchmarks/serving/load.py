@@ -32,6 +32,8 @@ class Timing(NamedTuple):
     # Less the time for which the engine core held the request.
     first_token: float
     gaps: list[float]
+    # When its first token came.
+    began: float
 
 
 class BadReplyError(Exception):
@@ -105,7 +107,14 @@ def verify(reply: Reply, index: dict[str, int], tokens: int) -> Timing:
     _require(got == [(got[0] + i) % len(index) for i in range(tokens)], "wrong text")
     _require(reason == "length", f"finish reason {reason!r}")
     _require(usage and usage["completion_tokens"] == tokens, f"usage {usage!r}")
-    return Timing(times[0] - reply.sent - got[0] * TICK, [b - a for a, b in pairwise(times)])
+    return Timing(times[0] - reply.sent - got[0] * TICK, [b - a for a, b in pairwise(times)], times[0])
+
+
+def verify_overlap(timings: list[Timing]) -> None:
+    """A server that queues some of the streams would be measured under a smaller load."""
+    first_end = min(timing.began + sum(timing.gaps) for timing in timings)
+    together = sum(timing.began <= first_end for timing in timings)
+    _require(together == len(timings), f"only {together} of {len(timings)} streams ran at once")
 
 
 def _require(condition: object, problem: str) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_STREAMS = 4096
 SERVED_NAME = "bench"
 TICK = 10e-6  # seconds
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks.serving import report
-from benchmarks.serving.load import BadReplyError, Reply, verify
+from benchmarks.serving.load import BadReplyError, Reply, Timing, verify, verify_overlap
 from benchmarks.serving.model import TICK
 
 INDEX = {"one": 0, "two": 1, "three": 2}
@@ -20,7 +20,7 @@ def reply(words, reason="length", counted=3, end=b"data: [DONE]\n\n"):
 
 
 def test_the_wait_in_the_engine_is_not_counted():
-    assert verify(reply("three one two"), INDEX, 3) == (1 - 2 * TICK, [1, 1])
+    assert verify(reply("three one two"), INDEX, 3) == (1 - 2 * TICK, [1, 1], 1)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,13 @@ def test_the_wait_in_the_engine_is_not_counted():
 def test_a_broken_reply_is_refused(broken):
     with pytest.raises(BadReplyError):
         verify(broken, INDEX, 3)
+
+
+def test_streams_that_waited_for_others_to_end_are_refused():
+    early, overlapping, late = (Timing(0, [1, 1], began) for began in (0, 1.5, 2.5))
+    verify_overlap([early, overlapping])
+    with pytest.raises(BadReplyError, match="only 2 of 3 streams"):
+        verify_overlap([early, overlapping, late])
 
 
 def test_a_ratio_is_of_the_medians_and_a_miss_is_marked():
