@@ -60,7 +60,7 @@ def stream(model, body, steps):
         if choice.done:
             break
         if len(tokens) == 1 and number < len(steps):
-            choice.tokens += tokens
+            choice.tokens.extend(tokens)
             choice.take_token(*tokens)
         else:
             finish = FinishInfo(finish_reason=FinishInfo.LENGTH) if number == len(steps) else None

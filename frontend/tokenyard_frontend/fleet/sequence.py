@@ -1,6 +1,7 @@
 """One generated sequence. It keeps its token ids, so any worker of its model can continue it."""
 
 from abc import abstractmethod
+from array import array
 
 from grpc import StatusCode
 
@@ -25,7 +26,7 @@ class Sequence(Job):
         self.prompt_length = len(plan.packed_prompt) // prefixes.TOKEN_BYTES
         if not plan.final_only or plan.request.stopping.max_new_tokens == 1:
             self.tracked_prompt = self.prompt_length
-        self.tokens: list[int] = []
+        self.tokens = array("I")
         self.cached_tokens = 0
         # When its last token came. The link keeps it.
         self.heard = -1.0
@@ -83,7 +84,7 @@ class Sequence(Job):
         if produced.finish_info.finish_reason == FinishInfo.ABORTED:
             self.take_error(WorkerError(StatusCode.CANCELLED, "The engine aborted the request."))
             return
-        self.tokens += produced.token_ids
+        self.tokens.extend(produced.token_ids)
         self.take_output(output)
 
     def take_error(self, error: WorkerError) -> None:

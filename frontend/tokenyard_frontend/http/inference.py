@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -30,6 +31,8 @@ T = TypeVar("T")
 PATHS = {forwarding.NATIVE_GENERATE, *(path for paths in forwarding.ROUTES.values() for path in paths)}
 # A larger body is parsed and tokenized in a thread, while the other streams flow.
 _INLINE_BYTES = 32 * 1024
+# A frontend has one core, and each thread keeps the memory that its largest prompt took.
+_THREADS = ThreadPoolExecutor(2)
 
 
 class Inference:
@@ -109,7 +112,9 @@ class Inference:
 
 
 async def _compute(call: Call, work: Callable[[], T]) -> T:
-    return work() if len(call.raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
+    if len(call.raw) <= _INLINE_BYTES:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
 def _count_choices(call: Call) -> int:

@@ -14,6 +14,8 @@ Side = Literal["left", "right"]
 Decoder = Callable[[int], str | None]
 
 INCOMPLETE = "\ufffd"
+# A decoder looks at no more of its prompt.
+DECODER_CONTEXT = 256
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
@@ -93,7 +95,7 @@ class Tokenizer:
     def _context(self, prompt: list[int], skip_special_tokens: bool) -> list[int]:
         """The end of the prompt, which decides whether the first token starts with a space."""
         # A window that starts inside a character can spoil the bytes that follow, so try its neighbours.
-        for size in (8, 9, 10, 11, 256):
+        for size in (8, 9, 10, 11, DECODER_CONTEXT):
             text = self.decode(prompt[-size:], skip_special_tokens=skip_special_tokens)
             if text and not text.endswith(INCOMPLETE):
                 break

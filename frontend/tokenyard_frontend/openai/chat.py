@@ -27,7 +27,7 @@ class ChatReply(TextReply):
         self._ask_for_logprobs()
         self._prompt = prompt = chat_prompt(model, request)
         field = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
-        budget = sampling.token_budget(model, getattr(request, field), len(prompt.ids), field)
+        budget = sampling.token_budget(model, getattr(request, field), prompt.length, field)
 
         last = request.messages[-1]
         self._role = model.settings.response_role if request.add_generation_prompt else last["role"]

@@ -73,7 +73,7 @@ class Choice(PrefilledSequence):
     def take_output(self, output: Output) -> None:
         produced, tokenizer = output.response.outputs, self._reply.model.tokenizer
         first = len(self.tokens) - len(produced.token_ids)
-        piece = Piece(token_ids=self.tokens[first:])
+        piece = Piece(token_ids=self.tokens[first:].tolist())
         if output.response.prompt_info.logprobs:
             self.prompt_logprobs = logprobs.positions(
                 tokenizer, self.prompt.ids, 0, output.response.prompt_info

@@ -32,7 +32,7 @@ class CompletionReply(TextReply):
         sampling.ask_for_logprobs(self.typed, request, request.logprobs, of_prompt)
         asked = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens + self._echo_only
         for prompt in completion_prompts(model, request):
-            self.add_text_prompt(prompt, sampling.token_budget(model, asked, len(prompt.ids)))
+            self.add_text_prompt(prompt, sampling.token_budget(model, asked, prompt.length))
         # For each choice that has begun: where its next token starts, for `text_offset`.
         self._offsets: dict[int, int] = {}
 

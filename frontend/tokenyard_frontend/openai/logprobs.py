@@ -1,6 +1,6 @@
 """Log probabilities, from the link's arrays to the forms that replies have."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ Name = Callable[[Score], str]
 
 
 def positions(
-    tokenizer: Tokenizer, tokens: list[int], at: int, given: SequenceOutput | PromptInfo
+    tokenizer: Tokenizer, tokens: Sequence[int], at: int, given: SequenceOutput | PromptInfo
 ) -> list[Position]:
     """The positions of `tokens[at:]`."""
     # To vLLM, a prompt's first token has no score, and so is no part of a character.

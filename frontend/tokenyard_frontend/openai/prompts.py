@@ -1,12 +1,13 @@
 """A request's prompts as token ids: the same ids that vLLM would make."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from tokenyard_api import prefixes
 from tokenyard_api.errors import ApiError
 from tokenyard_frontend.model import conversation
 from tokenyard_frontend.model.conversation import NeedsEngine
 from tokenyard_frontend.model.model import Model
-from tokenyard_frontend.model.tokenizer import keep_end
+from tokenyard_frontend.model.tokenizer import DECODER_CONTEXT, keep_end
 from tokenyard_frontend.openai.requests import ChatRequest, CompletionRequest, Tool, convert
 
 # Template arguments that mean something to transformers itself.
@@ -27,10 +28,22 @@ _RESERVED_ARGUMENTS = frozenset(
 )
 
 
-class Prompt(NamedTuple):
-    ids: list[int]
-    # None if the client sent ids, or if the text was truncated.
-    text: str | None = None
+class Prompt:
+    """It lives as long as its request, so it keeps its ids packed: a list takes ten times the memory."""
+
+    __slots__ = ("length", "packed", "text")
+
+    def __init__(self, ids: list[int], text: str | None = None) -> None:
+        """`text` is None if the client sent ids, or if the text was truncated."""
+        self.packed, self.length, self.text = prefixes.packed(ids), len(ids), text
+
+    @property
+    def ids(self) -> list[int]:
+        return prefixes.unpacked(self.packed)
+
+    @property
+    def tail(self) -> list[int]:
+        return prefixes.unpacked(self.packed[-DECODER_CONTEXT * prefixes.TOKEN_BYTES :])
 
 
 def chat_prompt(model: Model, request: ChatRequest) -> Prompt:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import msgspec
 from aiohttp import web
 
-from tokenyard_api import prefixes
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
@@ -77,7 +76,7 @@ class Reply(ABC):
         """Adds one choice for each of `texts`."""
         plan.traceparent, plan.request.request_id = self._call.traceparent, self._call.id
         plan.request.priority = self._call.priority
-        plan.packed_prompt = prefixes.packed(prompt.ids)
+        plan.packed_prompt = prompt.packed
         if self._request.cache_salt:
             plan.request.kv.cache_salt = self._request.cache_salt
         if not plan.request.HasField("session_id") and (session := self._call.header("X-Session-ID")):
@@ -87,7 +86,7 @@ class Reply(ABC):
         # The rest is left for the output, which a failover sends along.
         if self.choices[-1].size > MAX_MESSAGE_BYTES * 15 // 16:
             raise ApiError(413, "The request is too large to send to a worker.")
-        self._prompt_tokens += len(prompt.ids)
+        self._prompt_tokens += prompt.length
 
     async def run(self) -> web.StreamResponse:
         try:
@@ -170,7 +169,7 @@ class Reply(ABC):
             choice.frame = before, after
 
     def _usage_so_far(self, choice: Choice, output: int) -> Json:
-        return {"usage": _usage(len(choice.prompt.ids), output)} if self._running_usage else {}
+        return {"usage": _usage(choice.prompt.length, output)} if self._running_usage else {}
 
     def _totals(self) -> Json:
         usage = _usage(self._prompt_tokens, sum(len(choice.tokens) for choice in self.choices))

@@ -49,7 +49,7 @@ class TextReply(Reply, ABC):
         texts = [
             TextStream(
                 self.model.tokenizer,
-                prompt.ids,
+                prompt.tail,
                 skip_special_tokens=self.typed.response.skip_special_tokens,
                 stops=self.stops,
                 keep_stop=request.include_stop_str_in_output,
