@@ -44,7 +44,8 @@ def compare(model: Path, sizes: list[tuple[int, Load]]) -> list[str]:
 
 
 def _growth(small: float, large: float) -> str:
-    return f"{small:,.1f} → {large:,.1f}" + (f" ({large / small:.2f})" if small else "")
+    digits = 0 if small >= 100 else 1 if small >= 1 else 2
+    return f"{small:,.{digits}f} → {large:,.{digits}f}" + (f" ({large / small:.2f})" if small else "")
 
 
 def main(files: Path) -> None:

@@ -13,6 +13,8 @@ from msgspec import msgpack
 BLOCK = 16
 # vLLM's hashes have 64 bits.
 _FIRST_HASH = 2**63
+# vLLM's default on an H100. It computes a longer prompt in several steps, each with a message of its own.
+_STEP_TOKENS = 8192
 
 
 @dataclass(slots=True)
@@ -33,15 +35,24 @@ class Publisher:
         self._hashes, self._batches = count(_FIRST_HASH), count()
 
     def publish(self, chains: list[Chain]) -> None:
-        events = [self._store(chain) for chain in chains if len(chain.tokens) >= BLOCK]
+        events, room = [], _STEP_TOKENS
+        for chain in chains:
+            while blocks := min(len(chain.tokens), room) // BLOCK:
+                events.append(self._store(chain, blocks))
+                if not (room := room - blocks * BLOCK):
+                    self._send(events)
+                    events, room = [], _STEP_TOKENS
+        self._send(events)
+
+    def _send(self, events: list[dict[str, Any]]) -> None:
         if evicted := [self._blocks.popleft() for _ in range(len(self._blocks) - self._capacity)]:
             events.insert(0, {"type": "BlockRemoved", "block_hashes": evicted, "medium": "GPU"})
         if events:
             batch = msgpack.encode([time.time(), events, 0])
             self._socket.send_multipart([b"", next(self._batches).to_bytes(8), batch])
 
-    def _store(self, chain: Chain) -> dict[str, Any]:
-        hashes = list(islice(self._hashes, len(chain.tokens) // BLOCK))
+    def _store(self, chain: Chain, blocks: int) -> dict[str, Any]:
+        hashes = list(islice(self._hashes, blocks))
         self._blocks += hashes
         event = {
             "type": "BlockStored",
