@@ -877,11 +877,9 @@ spec:
                     description: Whether `/inference/v1/generate` works.
                     type: boolean
                   lora:
-                    default: false
                     description: Whether adapters can be loaded.
                     type: boolean
                   multimodal:
-                    default: false
                     description: Whether a chat may hold images.
                     type: boolean
                   toolParser:
@@ -901,6 +899,8 @@ spec:
                 - tasks
                 - tokenizer
                 - nativeGenerate
+                - lora
+                - multimodal
                 - toolParser
                 - reasoningParser
                 - resume

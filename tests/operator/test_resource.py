@@ -1,9 +1,11 @@
 """The resource's rules, in Python and, as CEL and OpenAPI, in a real API server."""
 
+import json
+
 import pytest
 import yaml
 
-from scripts.generate import ROOT, from_models
+from scripts.generate import ROOT, from_models, resource_schema
 from tests.support.operator import resource
 from tokenyard_api.resource import KIND, InferenceDeployment, InvalidResource
 from tokenyard_api.resource.schema import seconds, size_in_bytes
@@ -93,3 +95,8 @@ def test_generated_files_are_current():
 def test_the_manual_has_every_reason():
     page = (ROOT / "docs/status.md").read_text()
     assert not [reason for reason in ADVICE if f"`{reason}`" not in page]
+
+
+def test_the_api_server_adds_nothing_to_a_status():
+    """With a default, what is stored would never equal what was written, and each pass would write again."""
+    assert '"default":' not in json.dumps(resource_schema()["properties"]["status"]["properties"])

@@ -1,12 +1,13 @@
 """The operator dies, is upgraded, or loses the API server."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import pytest
 import yaml
 from kubernetes.aio import config
+from prometheus_client import REGISTRY
 
 from tests.support.cables import Cable
 from tests.support.operator import pull_secret, resource
@@ -14,7 +15,7 @@ from tests.support.processes import eventually
 from tokenyard_api.resource import KIND
 from tokenyard_operator.cluster.api import Api
 from tokenyard_operator.cluster.polling import Poller
-from tokenyard_operator.cluster.store import OWNED_KINDS
+from tokenyard_operator.cluster.store import OWNED_KINDS, Key
 from tokenyard_operator.reconcile import Operator
 from tokenyard_operator.render.names import OWNER
 from tokenyard_operator.settings import Settings
@@ -41,9 +42,9 @@ def wait_for_a_full_round(kube):
 
 
 class DiesAfterOneWrite(Api):
-    def __init__(self, client, seen):
+    def __init__(self, client):
         super().__init__(client)
-        self.seen, self.dead = seen, asyncio.Event()
+        self.seen, self.dead = set(), asyncio.Event()
 
     async def _call(self, method, path, *arguments):
         reply = await super()._call(method, path, *arguments)
@@ -57,19 +58,62 @@ class DiesAfterOneWrite(Api):
         return reply
 
 
-async def one_life(operator, namespace, seconds):
-    """Whether it changed anything."""
+class NotesWrites(Api):
+    def __init__(self, client):
+        super().__init__(client)
+        self.writes = []
+
+    async def _call(self, method, path, *arguments):
+        self.writes += [] if method == "GET" else [path]
+        return await super()._call(method, path, *arguments)
+
+
+@asynccontextmanager
+async def in_this_process(operator, namespace, api_class):
+    """An operator with the stopped one's settings and rights, and no watches."""
     settings = Settings.model_validate_json((operator.folder / "settings.json").read_text())
     settings = settings.model_copy(update={"namespaces": [namespace]})
     client = await config.new_client_from_config(str(operator.folder / "kubeconfig"))
     async with client, aiohttp.ClientSession() as http:
-        api, others = DiesAfterOneWrite(client, set()), asyncio.all_tasks()
-        await Operator(api, Poller(api, http, settings), settings).start()
+        api, others = api_class(client), asyncio.all_tasks()
+        running = Operator(api, Poller(api, http, settings), settings)
+        await running.start()
+        try:
+            yield running
+        finally:
+            for task in asyncio.all_tasks() - others:
+                task.cancel()
+
+
+async def one_life(operator, namespace, seconds):
+    """Whether it changed anything."""
+    async with in_this_process(operator, namespace, DiesAfterOneWrite) as running:
         with suppress(TimeoutError):
-            await asyncio.wait_for(api.dead.wait(), seconds)
-        for task in asyncio.all_tasks() - others:
-            task.cancel()
-    return api.dead.is_set()
+            await asyncio.wait_for(running.api.dead.wait(), seconds)
+    return running.api.dead.is_set()
+
+
+async def test_a_pass_over_an_unchanged_deployment_sends_no_write(kube, operator):
+    """A write that changes nothing leaves no trace in the objects, so the requests are counted."""
+
+    async def finish_pass(number):
+        await asyncio.to_thread(eventually, lambda: passes() >= number)
+
+    def passes():
+        return REGISTRY.get_sample_value("tokenyard_operator_reconcile_seconds_count")
+
+    kube.create(resource())
+    kube.wait("chat", "Ready")
+    with operator.stopped():
+        first = passes() + 1
+        async with in_this_process(operator, kube.namespace, NotesWrites) as running:
+            # A new operator applies each object once, to learn what the API server makes of it.
+            await finish_pass(first)
+            assert running.api.writes and not [p for p in running.api.writes if p.endswith("/status")]
+            running.api.writes.clear()
+            running._changed(Key(kube.namespace, "chat"))
+            await finish_pass(first + 1)
+            assert running.api.writes == []
 
 
 def test_dying_after_every_write_changes_no_outcome(kube, operator):

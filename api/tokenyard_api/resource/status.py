@@ -55,9 +55,9 @@ class Advertised(_Report):
     """Who tokenizes: `frontend` or `engine`."""
     native_generate: bool
     """Whether `/inference/v1/generate` works."""
-    lora: bool = False
+    lora: bool
     """Whether adapters can be loaded."""
-    multimodal: bool = False
+    multimodal: bool
     """Whether a chat may hold images."""
     tool_parser: str
     """The tool-call parser in use."""
