@@ -104,8 +104,8 @@ def test_a_clients_id_cannot_read_or_replace_anothers_image(pools):
 def test_the_store_is_bounded_and_an_image_that_has_left_it_is_encoded_again(pools):
     first = new_image((224, 224))
     said(ask(pools.encoded, first))
-    # The test's store holds 16 of these.
-    for _ in range(6):
+    # Of these the test's store holds 16, and vLLM's own encoder cache 32 more.
+    for _ in range(18):
         said(ask(pools.encoded, *(new_image((224, 224)) for _ in range(4))))
     before = metric(pools.encode, ENCODED)
     for frontend in (pools.encoded, pools.all):
