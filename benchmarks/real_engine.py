@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.serving.report import table
+from scripts.models import download
 from tests.support.engines import MODEL, SERVED_NAME, VLLM_ENVIRONMENT, launch_bridge
 from tests.support.frontends import Yard, light_python
 from tests.support.vllm_serve import VLLM, launch_vllm_serve
@@ -17,7 +18,7 @@ _LOAD = ("--dataset-name=random", "--random-input-len=64", "--random-output-len=
 
 
 def tokens_per_second(url: str, folder: str, seed: int) -> float:
-    target = (f"--base-url={url}", f"--model={MODEL}", f"--served-model-name={SERVED_NAME}")
+    target = (f"--base-url={url}", f"--model={download(MODEL)}", f"--served-model-name={SERVED_NAME}")
     result = ("--save-result", f"--result-dir={folder}", "--result-filename=result.json")
     command = [VLLM, "bench", "serve", *target, *_LOAD, f"--seed={seed}", "--temperature=0", *result]
     subprocess.run(command, env=os.environ | VLLM_ENVIRONMENT, check=True, capture_output=True)

@@ -8,12 +8,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.embeddings.load import Run, make_bodies, run_load, verify
 from benchmarks.serving import contestants
 from benchmarks.serving.processes import Stack
 from benchmarks.serving.report import table
+from scripts.models import download
 from tokenyard_api import cpu
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -89,8 +88,7 @@ def main() -> None:
     arguments = parse_arguments()
     core, tokens = arguments.core, SIZES[arguments.core][0]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    needed = ["*.json", "*.txt", "model.safetensors"]
-    files = snapshot_download(MODEL, allow_patterns=needed, ignore_patterns=["onnx/*", "openvino/*"])
+    files = download(MODEL)
     with ExitStack() as cleanup:
         model = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "model")
         model.symlink_to(files)

@@ -9,7 +9,7 @@ import re
 import shutil
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from scripts import models
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_STREAMS = 4096
@@ -18,7 +18,7 @@ TICK = 10e-6  # seconds
 
 
 def download() -> Path:
-    return Path(snapshot_download(MODEL, allow_patterns="*.json", ignore_patterns="*/*"))
+    return Path(models.download(MODEL, models.WITHOUT_WEIGHTS))
 
 
 def copy_model(source: Path, folder: Path, context: int = 8192) -> None:

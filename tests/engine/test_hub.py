@@ -16,11 +16,27 @@ from tests.support.processes import Process, eventually, free_port
 
 pytestmark = pytest.mark.vllm
 
+# A mirror whose look-ups are newer than its files.
+AHEAD = f"""
+import runpy, sys
+from aiohttp import web
+
+@web.middleware
+async def ahead(request, handler):
+    if handler.__name__ == "describe" and request.match_info.get("revision", "main") == "main":
+        return web.json_response({{"id": "org/sql", "sha": "d" * 40}})
+    return await handler(request)
+
+app = web.Application(middlewares=[ahead])
+app.add_routes(runpy.run_path({str(SCRIPTS / "hub.py")!r})["ROUTES"])
+web.run_app(app, host="127.0.0.1", port=int(sys.argv[1].split(":")[1]))
+"""
+
 
 @contextmanager
-def serving(folder, env=None):
+def serving(folder, env=None, program=(str(SCRIPTS / "hub.py"),)):
     port = free_port()
-    with Process(["python3", str(SCRIPTS / "hub.py"), f"127.0.0.1:{port}"], folder / "log", env):
+    with Process(["python3", *program, f"127.0.0.1:{port}"], folder / "log", env):
         eventually(lambda: socket.create_connection(("127.0.0.1", port)), tolerate=(OSError,)).close()
         yield f"http://127.0.0.1:{port}"
 
@@ -59,10 +75,12 @@ def test_an_adapter_is_downloaded_at_its_revision(tmp_path):
     for file in list((repository / "snapshots" / commit).iterdir()):
         file.symlink_to(file.rename(repository / sha256(file.read_bytes()).hexdigest()))
     find = "import sys, tokenyard_worker.bridge.hub as hub; print(hub.find_adapter(sys.argv[1]))"
-    with serving(tmp_path, {"HF_HUB_CACHE": str(tmp_path / "served")}) as url:
+    with serving(tmp_path, {"HF_HUB_CACHE": str(tmp_path / "served")}, ("-c", AHEAD)) as url:
         env = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "own"), "HF_HUB_OFFLINE": "0"}
-        found, absent = (
-            run(sys.executable, "-c", find, f"org/sql@{r}", env=env, check=False) for r in (commit, "v9")
+        latest, found, absent = (
+            run(sys.executable, "-c", find, "org/sql" + suffix, env=env, check=False)
+            for suffix in ("", f"@{commit}", "@v9")
         )
+    assert latest.stdout == found.stdout, latest.stderr
     assert Path(found.stdout.strip(), "adapter_model.safetensors").is_file(), found.stderr
     assert "org/sql has no revision v9" in absent.stderr

@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+from scripts.models import download
 from tests.support.engines import MODEL, VLLM_ENVIRONMENT
 from tests.support.processes import Process
 from tests.support.vllm_serve import VLLM
@@ -57,7 +58,7 @@ def test_vllm_bench_serve(bridge_frontend, tmp_path):
         "bench",
         "serve",
         f"--base-url={bridge_frontend.url}",
-        f"--model={MODEL}",
+        f"--model={download(MODEL)}",
         "--served-model-name=m",
     ]
     command += ["--dataset-name=random", "--random-input-len=16", "--random-output-len=4", "--num-prompts=8"]

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scripts.models import commit
 from tests.support import tokenizers
 from tests.support.engines import MODEL, require_vllm
 from tokenyard_api import forwarding
@@ -87,7 +88,7 @@ def model_config():
     require_vllm()
     from vllm.config import ModelConfig
 
-    return ModelConfig(MODEL, dtype="float32")
+    return ModelConfig(MODEL, revision=commit(MODEL), dtype="float32")
 
 
 @cache

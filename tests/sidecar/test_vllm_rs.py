@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 import grpc
 import pytest
 from grpc import StatusCode
-from huggingface_hub import snapshot_download
 
+from scripts.models import WITHOUT_WEIGHTS, download
 from tests.conformance.frontend import Frontend
 from tests.conformance.messages import ENDLESS, TIMEOUT, request
 from tests.support.engines import MODEL, require_vllm
@@ -72,7 +72,7 @@ def test_a_killed_server_or_core_aborts_the_call_and_a_new_one_serves(tmp_path, 
     """Over the benchmark's fake engine core, which starts in a moment."""
     require_vllm()
     monkeypatch.chdir(pytestconfig.rootpath)
-    model = snapshot_download(MODEL, allow_patterns="*.json", ignore_patterns="*/*")
+    model = download(MODEL, WITHOUT_WEIGHTS)
     server = VllmRs(free_port(), free_port())
     with server.sidecar(tmp_path) as sidecar, sidecar.channel() as channel:
         for victim in ("core", "server"):

@@ -11,6 +11,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from scripts.models import download
 from tests.support.processes import Process, eventually, free_port, require
 from tokenyard_api import cpu
 from tokenyard_api.connections import CLIENT_OPTIONS
@@ -122,8 +123,6 @@ def bridge(starting_bridge):
 def thinking_model(tmp_path_factory):
     """The test model, with four spare tokens renamed to the markers of reasoning and tool calls."""
     require_vllm()
-    from huggingface_hub import snapshot_download
-
     folder = tmp_path_factory.mktemp("thinking")
     names = {
         "<repo_name>": "<think>",
@@ -138,7 +137,7 @@ def thinking_model(tmp_path_factory):
         "tokenizer_config.json",
         "model.safetensors",
     ]
-    source = Path(snapshot_download(MODEL, allow_patterns=files))
+    source = Path(download(MODEL, files))
     for name in files[:-1]:
         text = (source / name).read_text()
         for old, new in names.items():

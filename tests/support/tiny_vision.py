@@ -5,6 +5,8 @@ import sys
 import torch
 import transformers as hf
 
+from scripts.models import WITHOUT_WEIGHTS, download
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
@@ -21,7 +23,7 @@ MARKERS = {
 
 def write_model(folder):
     torch.manual_seed(0)
-    tokenizer = hf.AutoTokenizer.from_pretrained(TOKENIZER, chat_template=TEMPLATE)
+    tokenizer = hf.AutoTokenizer.from_pretrained(download(TOKENIZER, WITHOUT_WEIGHTS), chat_template=TEMPLATE)
     tokenizer.add_tokens(list(MARKERS.values()), special_tokens=True)
     # Weights this large make the answer depend on every part of the prompt.
     both = {"hidden_size": 64, "initializer_range": 0.2}

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scripts.models import download
+from scripts.models import commit, download
 from tests.support.engines import MODEL, SERVED_NAME, VLLM_ENVIRONMENT, VLLM_FLAGS, require_vllm
 from tests.support.processes import Process, eventually, free_port
 from tests.support.sidecars import Sidecar
@@ -42,7 +42,9 @@ class VllmRs:
         download(MODEL)
         env = VLLM_ENVIRONMENT | {"VLLM_RS_PYTHON": sys.executable} | (env or {})
         log = folder / f"vllm-rs-{self.ports}.log"
-        self.process = Process([binary(), "serve", MODEL, *self.flags], log, env)
+        self.process = Process(
+            [binary(), "serve", MODEL, f"--revision={commit(MODEL)}", *self.flags], log, env
+        )
         return self
 
     def sidecar(self, folder, **options):

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from scripts.models import commit
 from tests.support.engines import MODEL, SERVED_NAME, VLLM_ENVIRONMENT, VLLM_FLAGS, require_vllm
 from tests.support.frontends import http_client
 from tests.support.processes import Process, eventually, free_port
@@ -43,6 +44,8 @@ def launch_vllm_serve(folder, *flags, model=MODEL):
     """Starts it and does not wait."""
     require_vllm()
     port = free_port()
+    if not Path(model).exists():
+        flags = (f"--revision={commit(model)}", *flags)
     command = [
         VLLM,
         "serve",

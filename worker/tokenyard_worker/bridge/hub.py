@@ -27,7 +27,7 @@ def find_model(options: BridgeOptions, flags: Sequence[str]) -> ResolvedRevision
     given, _ = parser.parse_known_args(flags)
     revision = os.environ.get("TOKENYARD_COMMIT") or given.revision
     try:
-        commit = _commit(HfApi(token=given.hf_token), model, revision)
+        commit = _commit(HfApi(token=given.hf_token), model, revision, "config.json")
     except errors.HFValidationError:
         # vLLM knows further forms of names.
         return None
@@ -41,7 +41,8 @@ def find_adapter(source: str) -> str:
     folder, (name, _, revision) = source, source.partition("@")
     if not (source.startswith("/") or Path(source).exists()):
         try:
-            folder = snapshot_download(name, revision=revision or None, allow_patterns="adapter_*")
+            commit = _commit(HfApi(), name, revision or None, "adapter_config.json")
+            folder = snapshot_download(name, revision=commit, allow_patterns="adapter_*")
         except (OSError, ValueError) as error:
             raise WorkerError(StatusCode.NOT_FOUND, _failure(error, name, revision).line) from None
     if not Path(folder, "adapter_config.json").is_file():
@@ -59,10 +60,13 @@ def downloaded_bytes(model: str, download_dir: str | None) -> int:
     return total
 
 
-def _commit(hub: HfApi, model: str, revision: str | None) -> str:
-    """Anyone may look a gated model up. Only fetching a file shows whether it can be loaded."""
+def _commit(hub: HfApi, model: str, revision: str | None, file: str) -> str:
+    """Only fetching a file shows what can be loaded.
+
+    Anyone may look a gated model up, and a mirror's look-up may name a commit that it lacks.
+    """
     try:
-        return Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent.name
+        return Path(hub.hf_hub_download(model, file, revision=revision)).parent.name
     except errors.RemoteEntryNotFoundError:
         return str(hub.resolve_revision(model, revision=revision).resolved)
 
