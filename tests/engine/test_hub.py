@@ -3,16 +3,22 @@
 import os
 import socket
 import sys
+from argparse import Namespace
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from huggingface_hub import ResolvedRevision
 
+from scripts.cluster.hub import GATED_TOKEN
+from scripts.models import commit
 from tests.support.adapters import write_adapter
 from tests.support.cluster import SCRIPTS, run
-from tests.support.engines import MODEL, launch_bridge
+from tests.support.engines import MODEL, VLLM_ENVIRONMENT, VLLM_FLAGS, launch_bridge
 from tests.support.processes import Process, eventually, free_port
+from tokenyard_api.failures import EngineFailure
+from tokenyard_worker.bridge.hub import pin
 
 pytestmark = pytest.mark.vllm
 
@@ -63,6 +69,46 @@ def test_a_model_that_cannot_be_had_is_named(hub, tmp_path, options, message):
     with launch_bridge(tmp_path, env=env, **options) as server:
         assert server.process.popen.wait(300) == 1
     assert server.termination_log.read_text().startswith(message)
+
+
+def test_vllm_loads_the_pinned_commit_after_the_branch_has_moved(tmp_path, thinking_model):
+    other = "tokenyard/gated"
+    program = f"""
+from tokenyard_api.options import BridgeOptions
+from tokenyard_worker.bridge import config, hub
+
+options, flags = BridgeOptions(model={MODEL!r}), [*{VLLM_FLAGS!r}, "--hf-config-path={other}"]
+args = config.parse_flags(options, flags, hub.find_model(options, flags))
+model = config.engine_config(args, "127.0.0.1:1").model_config
+print(model.revision.resolved, model.tokenizer_revision.resolved)
+"""
+    with serving(tmp_path, program=("-c", AHEAD)) as url:
+        env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": GATED_TOKEN}
+        env |= VLLM_ENVIRONMENT | {"TOKENYARD_COMMIT": commit(MODEL)}
+        loaded = run(sys.executable, "-c", program, env=os.environ | env).stdout
+    assert loaded.split()[-2:] == [commit(MODEL)] * 2
+
+
+@pytest.mark.parametrize(
+    ("asked", "given", "expected"),
+    [
+        (None, {}, None),
+        (None, {"tokenizer": "org/model"}, "c" * 40),
+        (None, {"tokenizer": "org/other"}, "main"),
+        ("v2", {"tokenizer": "org/other"}, "v2"),
+        ("v2", {"tokenizer": "org/other", "tokenizer_revision": "v1"}, "v1"),
+    ],
+)
+def test_another_repositorys_tokenizer_is_not_sought_at_the_models_commit(asked, given, expected):
+    unset = dict.fromkeys(("tokenizer", "tokenizer_revision", "hf_config_path"))
+    args = Namespace(**unset | given, model="org/model", revision=asked)
+    pin(args, ResolvedRevision("c" * 40, asked))
+    assert (args.revision, args.tokenizer_revision) == ("c" * 40, expected)
+
+
+def test_a_revision_from_a_config_file_is_refused_and_not_overridden():
+    with pytest.raises(EngineFailure, match="Set the revision v2 in the field"):
+        pin(Namespace(revision="v2"), ResolvedRevision("c" * 40))
 
 
 def test_an_adapter_is_downloaded_at_its_revision(tmp_path):

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from huggingface_hub import ResolvedRevision
 from pydantic import ValidationError
 
 from tokenyard_api.failures import EngineFailure, Reason, explain
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.pipes import address_beside
 from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.hub import pin
 
 RESUMING_SCHEDULERS = {
     False: "tokenyard_worker.bridge.scheduler.ResumingScheduler",
@@ -44,14 +46,17 @@ def blaming_flags() -> Iterator[None]:
         ) from error
 
 
-def parse_flags(options: BridgeOptions, flags: Sequence[str], revision: str | None) -> argparse.Namespace:
+def parse_flags(
+    options: BridgeOptions, flags: Sequence[str], revision: ResolvedRevision | None
+) -> argparse.Namespace:
     parser = vllm.make_arg_parser(Parser(prog="vllm serve"))
     # As defaults, ours also give way to a file that the user names with --config.
     parser.set_defaults(**_defaults(options))
     with blaming_flags():
         args: argparse.Namespace = parser.parse_args(list(flags))
         _refuse_unusable(args, parser)
-        args.revision = revision or args.revision
+        if revision:
+            pin(args, revision)
         args.enable_auto_tool_choice |= options.tool_parser is not None
         vllm.configure_logging_from_args(args)
         vllm.validate_parsed_serve_args(args)

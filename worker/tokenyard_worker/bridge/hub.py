@@ -36,6 +36,22 @@ def find_model(options: BridgeOptions, flags: Sequence[str]) -> ResolvedRevision
     return ResolvedRevision(resolved=commit, initial=given.revision, repo_id=model, repo_type="model")
 
 
+def pin(args: argparse.Namespace, revision: ResolvedRevision) -> None:
+    """Makes vLLM load that commit. It would take a ResolvedRevision for its text, and resolve that anew."""
+    asked = args.revision or None
+    if asked != (revision.initial or None):
+        raise EngineFailure(Reason.BAD_ENGINE_FLAG, f"Set the revision {asked} in the field `revision`.")
+    args.revision = revision.resolved
+    # vLLM looks for the model's revision in these repositories too, which do not have its commit.
+    if args.tokenizer and not args.tokenizer_revision:
+        args.tokenizer_revision = revision.resolved if args.tokenizer == args.model else str(revision)
+    if (other := args.hf_config_path) and other != args.model and not Path(other).exists():
+        commit = _commit(HfApi(token=args.hf_token), other, asked, "config.json")
+        args.hf_config_path = snapshot_download(
+            other, revision=commit, allow_patterns=["*.json", "*.py"], token=args.hf_token
+        )
+
+
 def find_adapter(source: str) -> str:
     """The folder of a path, or of NAME[@REVISION] on the hub."""
     folder, (name, _, revision) = source, source.partition("@")
