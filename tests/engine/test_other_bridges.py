@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+from collections import Counter
 from contextlib import suppress
 from types import SimpleNamespace
 
 import grpc
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engine.calls import connect, describe, forward, generate, join_deltas, request
 from tests.support.adapters import write_adapter
@@ -143,9 +145,23 @@ def test_parsed_answers_are_vllms(parsing, body):
         ]
 
 
-def test_the_public_path_gives_the_taps_tokens(parsing, bridge):
-    (public,), (tapped,) = (generate(server, request([504, 3575], 6)) for server in (parsing, bridge))
-    assert (public.tokens, public.finish) == (tapped.tokens, tapped.finish)
+def counts(server):
+    """Those of vLLM's metrics that depend neither on the clock nor on what is cached."""
+    names = {"generation_tokens_total", "request_generation_tokens_sum", "request_success_total"}
+    names |= {f"{time}_seconds_count" for time in ("inter_token_latency", "time_to_first_token")}
+    families = text_string_to_metric_families(forward(server, "/metrics", method="GET")[1])
+    samples = [sample for family in families for sample in family.samples]
+    return Counter({name: sum(s.value for s in samples if s.name == f"vllm:{name}") for name in names})
+
+
+def test_the_public_path_gives_the_taps_tokens_and_metrics(parsing, bridge):
+    def outcome(server):
+        before, (answer,) = counts(server), generate(server, request([504, 3575], 6))
+        return answer.tokens, answer.finish, counts(server) - before
+
+    *_, counted = public = outcome(parsing)
+    assert outcome(bridge) == public
+    assert len(counted) == 5 and counted["generation_tokens_total"] == 6
     assert describe(parsing).fingerprint != describe(bridge).fingerprint
 
 

@@ -17,7 +17,7 @@ PROMPT = [1, 2, 3]
 KINDS = ({}, {}, {}, {}, {"final_only": True}, {"request": request(PROMPT, 99, stream_interval=3)})
 
 
-def engine_steps(seed):
+def engine_steps(seed, abort):
     """With several tokens at once, idle steps, preemptions, and every kind of ending."""
     from vllm.outputs import RequestError
     from vllm.v1.engine import EngineCoreEvent, EngineCoreEventType, EngineCoreOutput, FinishReason
@@ -29,6 +29,8 @@ def engine_steps(seed):
     endings.append({"finish_reason": FinishReason.ERROR, "error": RequestError("validation_error", "No.")})
     while running:
         step = []
+        if chance.random() < 0.05:
+            abort(running.pop(chance.randrange(len(running))))
         for name in [name for name in running if chance.random() < 0.9]:
             more = chance.choice(endings) if chance.random() < 0.05 else {}
             if more:
@@ -70,7 +72,8 @@ async def play(seed, tapped):
         tap.attach(collector, follower) if tap else tasks.append(
             asyncio.create_task(follower.drain(collector))
         )
-    for now, step in enumerate(engine_steps(seed)):
+    steps = engine_steps(seed, abort=lambda name: processor.abort_requests([name], internal=True))
+    for now, step in enumerate(steps):
         stats = IterationStats()
         stats.iteration_timestamp = now
         processor.process_outputs(step, now + 0.5, stats, weight_version="v1")
@@ -78,6 +81,7 @@ async def play(seed, tapped):
         metrics.append(vars(stats) | {"prompt_token_stats": asdict(stats.prompt_token_stats)})
         await asyncio.sleep(0)
     await asyncio.gather(*tasks)
+    assert not (tap and tap._plain), "the tap holds on to requests that have ended"
     return [sink.events for sink in sinks], metrics, len(seen)
 
 
