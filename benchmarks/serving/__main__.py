@@ -78,10 +78,11 @@ def main() -> None:
         for wait in [CONTESTANTS[name](stack, model) for name, stack in stacks.items()]:
             wait()
         results = measure(stacks, model, arguments.figures, arguments.runs)
-        if OURS in stacks:
-            require_routing(stacks[OURS])
-    (output / "bench.json").write_text(json.dumps(report.ratios(results), indent=2) + "\n")
-    plot(results, output / "bench.svg")
+        for name in (name for name in names if name.startswith(OURS)):
+            require_routing(stacks[name])
+    if ratios := report.ratios(results):
+        (output / "bench.json").write_text(json.dumps(ratios, indent=2) + "\n")
+        plot(results, output / "bench.svg")
     print(report.markdown(results, names, arguments.runs))
 
 

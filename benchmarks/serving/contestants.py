@@ -1,5 +1,6 @@
 """The serving paths under test. Each gets a fake engine core of its own."""
 
+import re
 import sys
 from base64 import b64decode
 from collections.abc import Callable
@@ -27,7 +28,9 @@ LIGHT_PYTHON = Path(sys.prefix, "light/bin/python")
 
 # Offsets from a stack's port.
 _STATUS, _LINK, _SIDECAR_STATUS, _ENGINE, _ENGINE_HTTP, _CORE, _PIPE, _BYSTANDER = range(1, 9)
-_VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
+_VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"VLLM_NO_USAGE_STATS": "1"}
+# The others run at their cheapest, and the bridge as it ships.
+_QUIET_VLLM = _VLLM_ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "WARNING"}
 
 # Returns when the stack that it has started serves.
 Wait = Callable[[], None]
@@ -50,14 +53,15 @@ def _engine_address(stack: Stack) -> str:
     return f"127.0.0.1:{stack.port + _ENGINE}"
 
 
-def _start_vllm_rs(stack: Stack, model: Path, http_port: int) -> list[str]:
+def _start_vllm_rs(stack: Stack, model: Path, http_port: int, kv_events: bool = False) -> list[str]:
     binary = str(distribution("vllm").locate_file("vllm/vllm-rs"))
     flags = [
         f"--served-model-name={SERVED_NAME}",
         f"--port={http_port}",
         f"--grpc-port={stack.port + _ENGINE}",
     ]
-    stack.start("engine", [binary, "serve", str(model), *flags, *start_core(stack, model)], _VLLM_ENVIRONMENT)
+    core = start_core(stack, model, kv_events=kv_events)
+    stack.start("engine", [binary, "serve", str(model), *flags, *core], _QUIET_VLLM)
     return flags
 
 
@@ -130,7 +134,7 @@ def start_data_plane(
 
 
 def require_routing(stack: Stack) -> None:
-    if "\ntokenyard_known_prefixes 0.0" in get(stack.port + _STATUS, "/metrics"):
+    if not re.search(r"\ntokenyard_known_prefixes [1-9]", get(stack.port + _STATUS, "/metrics")):
         raise SystemExit(f"The frontend has learnt no prefix, so routing was idle. See {stack.logs}")
 
 
@@ -156,7 +160,8 @@ def _tokenyard(stack: Stack, model: Path) -> Wait:
 
 
 def _tokenyard_over_vllm_rs(stack: Stack, model: Path) -> Wait:
-    return start_data_plane(stack, model, "vllm-rs", _start_vllm_rs(stack, model, stack.port + _ENGINE_HTTP))
+    flags = _start_vllm_rs(stack, model, stack.port + _ENGINE_HTTP, kv_events=True)
+    return start_data_plane(stack, model, "vllm-rs", flags, routed=True)
 
 
 def _dynamo(stack: Stack, model: Path) -> Wait:
@@ -174,7 +179,7 @@ def _vllm_rs(stack: Stack, model: Path) -> Wait:
 def start_vllm_serve(stack: Stack, model: Path, flags: list[str]) -> Wait:
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), f"--port={stack.port}"]
     command += [f"--served-model-name={SERVED_NAME}", "--disable-uvicorn-access-log"]
-    stack.start("engine", [*command, *flags], _VLLM_ENVIRONMENT)
+    stack.start("engine", [*command, *flags], _QUIET_VLLM)
     return _lists_the_model(stack)
 
 

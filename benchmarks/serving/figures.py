@@ -15,8 +15,9 @@ class Run(NamedTuple):
     load: Load
     cpu_seconds: dict[str, float]
     timings: list[Timing]
-    # Of frontend and sidecar, since they started.
+    # Of frontend and sidecar, and of the engine server, since they started.
     peak_mebibytes: float
+    engine_peak_mebibytes: float
 
 
 class Figure(NamedTuple):
@@ -25,7 +26,7 @@ class Figure(NamedTuple):
     # Named parts, whose sum is the figure.
     read: Callable[[Run], dict[str, float]]
     # The most that ours may be, as a share of Dynamo's.
-    target: float
+    target: float | None
 
 
 def run_load(stack: Stack, load: Load, index: dict[str, int], seed: str) -> Run:
@@ -39,7 +40,8 @@ def run_load(stack: Stack, load: Load, index: dict[str, int], seed: str) -> Run:
             verify_overlap(timings)
     except BadReplyError as error:
         raise SystemExit(f"A bad reply under {load}: {error}\nSee {stack.logs}") from None
-    return Run(load, spent, timings, stack.peak_mebibytes("frontend", "sidecar"))
+    peaks = stack.peak_mebibytes("frontend", "sidecar"), stack.peak_mebibytes("engine")
+    return Run(load, spent, timings, *peaks)
 
 
 def _cpu_per_request(run: Run) -> dict[str, float]:
@@ -60,6 +62,10 @@ def _gap_p99(run: Run) -> dict[str, float]:
 
 def _memory(run: Run) -> dict[str, float]:
     return {"all": run.peak_mebibytes}
+
+
+def _engine_memory(run: Run) -> dict[str, float]:
+    return {"all": run.engine_peak_mebibytes}
 
 
 WARM_UP = Load(streams=32, requests=64, prompt=1000, tokens=32)
@@ -84,4 +90,5 @@ FIGURES = {
     ),
     "gap_p99": Figure("p99 gap between chunks, 256 streams, ms", _CROWD, _gap_p99, 1.0),
     "memory": Figure("Peak RSS of frontend and sidecar, MiB", _CROWD, _memory, 0.65),
+    "engine_memory": Figure("Peak RSS of the engine server, MiB", Load(64, 64), _engine_memory, None),
 }

@@ -24,7 +24,7 @@ def ratios(results: Results) -> dict[str, float]:
     return {
         key: round(median(_totals(runs[OURS])) / median(_totals(runs[PEER])), 3)
         for key, runs in results.items()
-        if OURS in runs and PEER in runs
+        if OURS in runs and PEER in runs and FIGURES[key].target
     }
 
 
@@ -48,22 +48,25 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 def _machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()})"
-    return f"{cores}, Python {platform.python_version()}, vLLM {VLLM_VERSION}, Dynamo {dynamo.VERSION}"
+    return f"{cores}, Python {platform.python_version()}, vLLM {VLLM_VERSION}"
 
 
 def markdown(results: Results, names: list[str], runs: int) -> str:
     shares, totals, parts = ratios(results), [], []
+    judged = ["Ratio", "Target"] if shares else []
     for key, by_name in results.items():
         figure, share = FIGURES[key], shares.get(key)
-        verdict = "" if share is None else f"{share:.2f}{', missed' if share > figure.target else ''}"
-        cells = [_spread(by_name[name]) for name in names]
-        totals.append([f"`{key}`", figure.title, *cells, verdict, f"{figure.target:.2f}"])
+        verdict = [""] * len(judged)
+        if share is not None and figure.target:
+            verdict = [f"{share:.2f}{', missed' if share > figure.target else ''}", f"{figure.target:.2f}"]
+        totals.append([f"`{key}`", figure.title, *(_spread(by_name[name]) for name in names), *verdict])
         if all(cells := [_by_role(by_name[name]) for name in names]):
             parts.append([f"`{key}`", *cells])
+    peer = f", Dynamo {dynamo.VERSION}" if PEER in names else ""
     return "\n\n".join(
         [
-            f"Medians of {runs} or more interleaved runs (lowest–highest), on {_machine()}.",
-            table(["Key", "Measures", *names, "Ratio", "Target"], totals),
+            f"Medians of {runs} or more interleaved runs (lowest–highest), on {_machine()}{peer}.",
+            table(["Key", "Measures", *names, *judged], totals),
             "The CPU figures as frontend + sidecar + engine server:",
             table(["Key", *names], parts),
         ]

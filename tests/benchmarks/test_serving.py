@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from benchmarks.serving import report
+from benchmarks.serving import contestants, report
 from benchmarks.serving.load import BadReplyError, Reply, Timing, verify, verify_overlap
 from benchmarks.serving.model import TICK
+from benchmarks.serving.processes import Stack
 
 INDEX = {"one": 0, "two": 1, "three": 2}
 
@@ -53,3 +54,17 @@ def test_a_ratio_is_of_the_medians_and_a_miss_is_marked():
     assert "| 60.0 (30.0–520) | 100 (100–100) | 0.60, missed |" in report.markdown(
         results, ["tokenyard", "dynamo"], 3
     )
+
+
+def test_there_is_no_ratio_without_the_peer_or_a_target():
+    runs = [{"all": 5.0}]
+    assert report.ratios({"engine_memory": {"tokenyard": runs, "dynamo": runs}}) == {}
+    printed = report.markdown({"memory": {"tokenyard": runs, "vllm-rs": runs}}, ["tokenyard", "vllm-rs"], 1)
+    assert "| Key | Measures | tokenyard | vllm-rs |\n" in printed and "Dynamo" not in printed
+
+
+@pytest.mark.parametrize("metrics", ["", "\ntokenyard_known_prefixes 0.0"])
+def test_a_frontend_must_show_that_it_routes(metrics, tmp_path, monkeypatch):
+    monkeypatch.setattr(contestants, "get", lambda *_: metrics)
+    with pytest.raises(SystemExit, match="routing was idle"):
+        contestants.require_routing(Stack(tmp_path, 1))
