@@ -5,6 +5,7 @@ prefixes that share a key can only send a request to a worker that has to comput
 """
 
 import struct
+import sys
 from collections.abc import Sequence
 from zlib import crc32
 
@@ -18,6 +19,11 @@ def packed(tokens: Sequence[int]) -> bytes:
 
 def unpacked(tokens: bytes) -> list[int]:
     return list(struct.unpack_from(f"<{len(tokens) // TOKEN_BYTES}I", tokens))
+
+
+def viewed(tokens: bytes) -> Sequence[int]:
+    """Without an object for each."""
+    return memoryview(tokens).cast("I") if sys.byteorder == "little" else unpacked(tokens)
 
 
 def root(salt: str, adapter_id: str) -> int:

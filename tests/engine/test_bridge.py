@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from tests.engine.calls import connect, describe, forward, generate, request
 from tests.support.engines import MAX_MODEL_LEN
 from tests.support.processes import eventually
+from tokenyard_api.prefixes import packed
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import HttpRequest
 from tokenyard_api.stubs.link_pb2_grpc import LinkStub
@@ -37,6 +38,14 @@ def complete(bridge, **fields):
 
 def native(tokens=8, **sampling):
     return {"request": request(PROMPT, tokens), "native_sampling": json.dumps(sampling).encode()}
+
+
+def test_a_packed_prompt_is_the_same_prompt(bridge):
+    # vLLM sends a long one to its core in another way, and detokenizes for a stop string.
+    for prompt, fields in ((PROMPT, {}), (PROMPT * 20, {}), (PROMPT, {"stopping": {"stop_strings": ["e"]}})):
+        start = {"request": request([], 4, **fields), "packed_prompt": packed(prompt)}
+        ours, listed = generate(bridge, start, request(prompt, 4, **fields))
+        assert ours.tokens == listed.tokens and ours.finish.finish_reason == listed.finish.finish_reason
 
 
 def test_deltas_and_final_outputs_are_vllms_tokens(bridge):
@@ -114,6 +123,12 @@ def test_a_bad_request_fails_alone_and_names_its_field(bridge):
         (request(PROMPT, temperature=3), INVALID, "temperature"),
         (request(PROMPT, decoding={"logit_bias": {10**6: 1}}), INVALID, "logit_bias"),
         (request([10**6]), INVALID, "out of vocabulary"),
+        (
+            {"request": request([]), "packed_prompt": packed([1, 10**6, 2])},
+            INVALID,
+            "1000000 is out of vocab",
+        ),
+        ({"request": request([]), "packed_prompt": packed([1, 2**32 - 1])}, INVALID, "4294967295 is out of"),
         (request([]), INVALID, "prompt"),
         (request([1] * MAX_MODEL_LEN), INVALID, "maximum context length"),
         (request(PROMPT, decoding={"regex": "("}), INVALID, "regex"),

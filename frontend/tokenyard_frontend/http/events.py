@@ -52,13 +52,13 @@ class EventStream:
             if transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
                 transport.abort()
 
-    async def open(self) -> web.StreamResponse:
-        """Something must have been sent."""
+    async def open(self, last: bytes = b"") -> web.StreamResponse:
+        """Something must have been sent. With its `last` events, the whole stream takes one write."""
         headers = self._call.headers("text/event-stream; charset=utf-8")
         # The second header tells nginx not to hold the events back.
         response = _Response(headers=headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         await response.prepare(self._call.http)
         held, self._held = self._held, None
-        await response.write(b"".join(held or ()))
+        await (response.write_eof if last else response.write)(b"".join(held or ()) + last)
         metrics.FIRST_TOKEN.observe(monotonic() - self._call.began)
         return response

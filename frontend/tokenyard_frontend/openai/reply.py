@@ -117,17 +117,23 @@ class Reply(ABC):
         return msgspec.json.encode(self.head(chunk=False) | {"choices": choices} | self._totals())
 
     async def _stream(self) -> web.StreamResponse:
-        response = await self.events.open()
-        await self._ended.wait()
-        if self._error:
-            self._call.status, last = self._error.status, event(self._error.body())
+        if self._ended.is_set():
+            status, last = self._closing()
+            response = await self.events.open(last)
         else:
-            self._call.status = 200
-            last = (
-                event(self.head(chunk=True) | {"choices": []} | self._totals()) if self._final_usage else b""
-            )
-        await response.write_eof(last + DONE)
+            response = await self.events.open()
+            await self._ended.wait()
+            status, last = self._closing()
+            await response.write_eof(last)
+        self._call.status = status
         return response
+
+    def _closing(self) -> tuple[int, bytes]:
+        """The status to record, and the last events."""
+        if self._error:
+            return self._error.status, event(self._error.body()) + DONE
+        usage = event(self.head(chunk=True) | {"choices": []} | self._totals()) if self._final_usage else b""
+        return 200, usage + DONE
 
     def take(self, choice: Choice, piece: Piece) -> None:
         if self._error:

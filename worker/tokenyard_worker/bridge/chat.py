@@ -36,14 +36,15 @@ class ChatRequest:
 
     @classmethod
     async def of(cls, renderer: Any, job: Job) -> Self:
+        prompt = list(job.prompt)
         # Given the prompt's ids in this way, vLLM renders nothing, but still checks and adjusts the request.
         rendered = {
-            "kv_transfer_params": {"prompt_token_ids": job.prompt},
+            "kv_transfer_params": {"prompt_token_ids": prompt},
             "echo": False,
             "return_prompt_text": False,
         }
         body = {"messages": []} | json_object(job.chat_request, "chat_request") | rendered
-        chat = cls(renderer, vllm.ChatCompletionRequest.model_validate(body), job.prompt)
+        chat = cls(renderer, vllm.ChatCompletionRequest.model_validate(body), prompt)
         checked(await renderer.render_chat(chat.request))
         return chat
 

@@ -27,6 +27,7 @@ from tokenyard_worker.bridge.embedding import Embedder
 from tokenyard_worker.bridge.errors import engine_died, from_exception
 from tokenyard_worker.bridge.follower import Follower
 from tokenyard_worker.bridge.load import LoadMeter
+from tokenyard_worker.bridge.packed_ids import accept_packed_ids
 from tokenyard_worker.bridge.samples import make_embedding_samples, make_samples
 from tokenyard_worker.bridge.sampling import engine_input, request_arguments, sampling_params
 from tokenyard_worker.bridge.statistics import Statistics
@@ -52,6 +53,7 @@ class VllmEngine:
         if self._tap:
             # vLLM asks for each request, and transformers looks it up anew each time.
             self._llm.renderer.get_eos_token_id = cache(self._llm.renderer.get_eos_token_id)
+            accept_packed_ids(self._llm.renderer)
         self._embedder = Embedder(self._llm, lambda ids: in_background(self.abort(ids)))
         self.commit = commit
         self.card = card.model_card(app.state, options, commit)
@@ -121,7 +123,7 @@ class VllmEngine:
         room = self.card.max_model_len - len(job.prompt)
         params.max_tokens = min(params.max_tokens or room, room)
         answer = await ChatAnswer.start(chat, job, params) if chat else None
-        prompt = engine_input(job, params, self.capabilities.resume)
+        prompt = engine_input(job, params, self.capabilities.resume, keep_packed=self._tap is not None)
         arguments = request_arguments(job) | (chat.reasoning_gate() if chat else {})
         if job.request.lora_name:
             arguments["lora_request"] = self._adapters.request_for(job.request.lora_name)

@@ -1,6 +1,6 @@
 """A job in vLLM's terms: its `SamplingParams`, and the other arguments of `add_request`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from tokenyard_api.errors import ApiError
 from tokenyard_api.forwarding import SENT_KEY, guard_steering
 from tokenyard_api.stubs.inference_pb2 import CandidateTokens, GenerateRequest
 from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.packed_ids import packed_ids
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import constraint_of, invalid, struct_to_dict, unsupported
 
@@ -46,13 +47,15 @@ def sampling_params(job: Job, defaults: Mapping[str, Any], adjusted: Mapping[str
     return params
 
 
-def engine_input(job: Job, params: Any, scheduler_resumes: bool) -> Any:
+def engine_input(job: Job, params: Any, scheduler_resumes: bool, keep_packed: bool = False) -> Any:
     """Also makes `params` go on after the sent tokens."""
     prompt = _resume(job, params, scheduler_resumes) if job.sent else job.prompt
-    return vllm.tokens_input(prompt, cache_salt=job.request.kv.cache_salt or None)
+    packed = keep_packed and not params.detokenize
+    ids = packed_ids(prompt) if packed and isinstance(prompt, memoryview) else list(prompt)
+    return vllm.tokens_input(ids, cache_salt=job.request.kv.cache_salt or None)
 
 
-def _resume(job: Job, params: Any, scheduler_resumes: bool) -> list[int]:
+def _resume(job: Job, params: Any, scheduler_resumes: bool) -> Sequence[int]:
     if len(job.sent) >= params.max_tokens:
         raise invalid("The sent tokens leave nothing to generate.", "sent")
     if scheduler_resumes:

@@ -150,7 +150,7 @@ class Sequence:
         if options.prompt_logprobs and self._reported == len(self.job.sent):
             # Nothing comes before the first token, so it has no score.
             prompt = pb.PromptInfo(logprobs=[0], ranks=[0], candidate_tokens=[pb.CandidateTokenInfo()])
-            prompt.MergeFrom(pb.PromptInfo(**self._scores(self.job.prompt[1:], options.prompt_candidates)))
+            prompt.MergeFrom(pb.PromptInfo(**self._scores([*self.job.prompt[1:]], options.prompt_candidates)))
         self._reported = len(self.output)
         self.sink.respond(pb.GenerateResponse(prompt_info=prompt, outputs=output))
 

@@ -29,7 +29,7 @@ class Job:
     id: str
     request: GenerateRequest
     # Tokenized and truncated.
-    prompt: list[int]
+    prompt: Sequence[int]
     # Fits the context, and includes `sent`.
     max_tokens: int
     final_only: bool

@@ -73,7 +73,7 @@ async def job_for_request(
     wants_text: bool,
 ) -> Job:
     _check_support(engine, request)
-    prompt = prefixes.unpacked(packed_prompt) if packed_prompt else await _prompt(engine, request)
+    prompt = prefixes.viewed(packed_prompt) if packed_prompt else await _prompt(engine, request)
     if not prompt:
         raise invalid("The prompt cannot be empty.", "prompt")
     if request.truncate_prompt_tokens:
