@@ -73,8 +73,8 @@ _CROWD = Load(streams=256, requests=256)
 FIGURES = {
     "token_cpu_256": Figure("CPU per token, 256 streams, µs", _CROWD, _cpu_per_token, 0.50),
     "token_cpu_64": Figure("CPU per token, 64 streams, µs", Load(64, 64), _cpu_per_token, 0.70),
-    "token_cpu_8": Figure("CPU per token, 8 streams, µs", Load(8, 8), _cpu_per_token, 1.25),
-    "token_cpu_1": Figure("CPU per token, 1 stream, µs", Load(1, 1), _cpu_per_token, 2.0),
+    "token_cpu_8": Figure("CPU per token, 8 streams, µs", Load(8, 8, repeats=3), _cpu_per_token, 1.25),
+    "token_cpu_1": Figure("CPU per token, 1 stream, µs", Load(1, 1, repeats=2), _cpu_per_token, 2.0),
     "request_cpu": Figure(
         "CPU per 1,000-token request, 16 at a time, µs",
         Load(streams=16, requests=800, prompt=1000, tokens=1, repeats=3),

@@ -15,6 +15,16 @@ BLOCK = 16
 _FIRST_HASH = 2**63
 # vLLM's default on an H100. It computes a longer prompt in several steps, each with a message of its own.
 _STEP_TOKENS = 8192
+# `vllm-rs` needs every field.
+_CONFIG = {
+    "enable_kv_cache_events": True,
+    "publisher": "zmq",
+    "replay_endpoint": None,
+    "buffer_steps": 10_000,
+    "hwm": 100_000,
+    "max_queue_size": 100_000,
+    "topic": "",
+}
 
 
 @dataclass(slots=True)
@@ -30,7 +40,7 @@ class Publisher:
         self._socket = context.socket(zmq.PUB)
         self._socket.sndhwm = 100_000
         endpoint = f"tcp://127.0.0.1:{self._socket.bind_to_random_port('tcp://127.0.0.1')}"
-        self.config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
+        self.config = _CONFIG | {"endpoint": endpoint}
         self._capacity, self._blocks = capacity, deque[int]()
         self._hashes, self._batches = count(_FIRST_HASH), count()
 
