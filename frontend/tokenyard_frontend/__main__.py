@@ -10,7 +10,7 @@ from time import monotonic
 import uvloop
 from aiohttp import web
 
-from tokenyard_api import logs
+from tokenyard_api import heap, logs
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_frontend.embeddings.inputs import sample_input_ids
@@ -90,6 +90,7 @@ def main() -> None:
     # Full collections stall every stream. What was imported is never garbage, and little else is.
     gc.freeze()
     gc.set_threshold(50_000)
+    heap.keep_small()
     uvloop.run(serve(options))
 
 

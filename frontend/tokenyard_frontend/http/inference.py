@@ -31,7 +31,7 @@ T = TypeVar("T")
 PATHS = {forwarding.NATIVE_GENERATE, *(path for paths in forwarding.ROUTES.values() for path in paths)}
 # A larger body is parsed and tokenized in a thread, while the other streams flow.
 _INLINE_BYTES = 32 * 1024
-# A frontend has one core, and each thread keeps the memory that its largest prompt took.
+# A frontend has one core, and each prompt that is being tokenized takes much memory.
 _THREADS = ThreadPoolExecutor(2)
 
 

@@ -1,13 +1,13 @@
 """One face for the `tokenizers` library before and after 1.0. Beside vLLM it is held below 1.0."""
 
-import ctypes
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 import msgspec
 import tokenizers
+
+from tokenyard_api import heap
 
 Side = Literal["left", "right"]
 # Takes the next token and gives its text, or None while a character is incomplete.
@@ -34,12 +34,6 @@ def _space_marker(source: bytes) -> str | None:
     return next((s.replacement for s in (first, *first.pretokenizers) if s.type == "Metaspace"), None)
 
 
-def _return_freed_memory() -> None:
-    """Building a tokenizer takes twice what it keeps, and glibc would hold on to that for this thread."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def keep_end(ids: list[int], count: int, cut: Side) -> list[int]:
     return ids[:count] if cut == "right" else ids[max(0, len(ids) - count) :]
 
@@ -48,7 +42,8 @@ class Tokenizer:
     def __init__(self, source: bytes) -> None:
         self._space_marker = _space_marker(source)
         backend: Any = tokenizers.Tokenizer.from_str(source.decode())
-        _return_freed_memory()
+        # Each stage takes twice what it keeps.
+        heap.trim()
         # The source carries whatever truncation and padding its last user set.
         if _COMPILES:
             backend.truncation = backend.padding = None
@@ -57,9 +52,9 @@ class Tokenizer:
             backend.no_truncation()
             backend.no_padding()
         self._backend = backend
-        _return_freed_memory()
+        heap.trim()
         self.longest_token = max(map(len, backend.get_vocab()))
-        _return_freed_memory()
+        heap.trim()
         bare, wrapped = self.encode("a", special_tokens=False), self.encode("a", special_tokens=True)
         start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
         self._opening, self._closing = wrapped[:start], wrapped[start + len(bare) :]

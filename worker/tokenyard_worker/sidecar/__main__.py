@@ -4,7 +4,7 @@ import signal
 
 import uvloop
 
-from tokenyard_api import logs
+from tokenyard_api import heap, logs
 from tokenyard_api.options import SidecarOptions
 from tokenyard_worker.sidecar.link import serve_link, serve_pipe
 from tokenyard_worker.sidecar.relay import RelayedEngine
@@ -37,4 +37,5 @@ async def serve(options: SidecarOptions) -> None:
 if __name__ == "__main__":
     logs.configure("sidecar")
     gc.freeze()
+    heap.keep_small()
     uvloop.run(serve(SidecarOptions.parse()))
