@@ -118,22 +118,20 @@ class Reply(ABC):
 
     async def _stream(self) -> web.StreamResponse:
         if self._ended.is_set():
-            status, last = self._closing()
-            response = await self.events.open(last)
-        else:
-            response = await self.events.open()
-            await self._ended.wait()
-            status, last = self._closing()
-            await response.write_eof(last)
-        self._call.status = status
+            return await self.events.open(self._conclude())
+        response = await self.events.open()
+        await self._ended.wait()
+        await response.write_eof(self._conclude())
         return response
 
-    def _closing(self) -> tuple[int, bytes]:
-        """The status to record, and the last events."""
+    def _conclude(self) -> bytes:
+        """Records the status, and gives the last events."""
         if self._error:
-            return self._error.status, event(self._error.body()) + DONE
+            self._call.status = self._error.status
+            return event(self._error.body()) + DONE
+        self._call.status = 200
         usage = event(self.head(chunk=True) | {"choices": []} | self._totals()) if self._final_usage else b""
-        return 200, usage + DONE
+        return usage + DONE
 
     def take(self, choice: Choice, piece: Piece) -> None:
         if self._error:
