@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import grpc
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engine.calls import connect, describe, forward, generate, join_deltas, request
 from tests.support.adapters import write_adapter
 from tests.support.engines import launch_bridge
+from tests.support.pools import total
 from tests.support.processes import Process
 from tokenyard_api.failures import Reason, explain
 from tokenyard_api.stubs import control_pb2
@@ -149,9 +149,8 @@ def counts(server):
     """Those of vLLM's metrics that depend neither on the clock nor on what is cached."""
     names = {"generation_tokens_total", "request_generation_tokens_sum", "request_success_total"}
     names |= {f"{time}_seconds_count" for time in ("inter_token_latency", "time_to_first_token")}
-    families = text_string_to_metric_families(forward(server, "/metrics", method="GET")[1])
-    samples = [sample for family in families for sample in family.samples]
-    return Counter({name: sum(s.value for s in samples if s.name == f"vllm:{name}") for name in names})
+    metrics = forward(server, "/metrics", method="GET")[1]
+    return Counter({name: total(metrics, f"vllm:{name}") for name in names})
 
 
 def test_the_public_path_gives_the_taps_tokens_and_metrics(parsing, bridge):
