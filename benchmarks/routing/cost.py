@@ -8,12 +8,12 @@ import msgspec
 from tokenyard_api import prefixes
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import CacheChange, ModelCard, Start
-from tokenyard_frontend.fleet import routing
-from tokenyard_frontend.fleet.fleet import Fleet
-from tokenyard_frontend.fleet.worker import Worker
-from tokenyard_frontend.model.library import Library
-from tokenyard_frontend.model.model import Model
-from tokenyard_frontend.stages.legs import OneToken
+from tokenyard_frontend.execution.legs import OneToken
+from tokenyard_frontend.models.library import Library
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.pools import routing
+from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.workers.worker import Worker
 from tokenyard_worker.sidecar.cache.events import decode_batch
 from tokenyard_worker.sidecar.cache.mirror import Mirror
 

@@ -13,14 +13,14 @@ from aiohttp import web
 from tokenyard_api import heap, logs
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_frontend.embeddings.inputs import sample_input_ids
-from tokenyard_frontend.fleet.fleet import Fleet
-from tokenyard_frontend.http.api import Api
-from tokenyard_frontend.http.keys import Keys
-from tokenyard_frontend.http.status import Status
-from tokenyard_frontend.model.library import Library
-from tokenyard_frontend.model.model import Model
-from tokenyard_frontend.openai.prompts import sample_ids
+from tokenyard_frontend.dialects.embeddings.inputs import sample_input_ids
+from tokenyard_frontend.dialects.prompts import sample_ids
+from tokenyard_frontend.models.library import Library
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.server.api import Api
+from tokenyard_frontend.server.keys import Keys
+from tokenyard_frontend.server.status import Status
 
 log = logging.getLogger("tokenyard_frontend")
 

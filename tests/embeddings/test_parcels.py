@@ -8,11 +8,11 @@ from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs import link_pb2 as pb
-from tokenyard_frontend.embeddings.inputs import make_inputs, read_request, sample_input_ids
-from tokenyard_frontend.embeddings.parcel import EmbedJob
-from tokenyard_frontend.fleet.dispatcher import Dispatcher
-from tokenyard_frontend.fleet.load import Load
-from tokenyard_frontend.model.library import Library
+from tokenyard_frontend.dialects.embeddings.inputs import make_inputs, read_request, sample_input_ids
+from tokenyard_frontend.execution.embed import EmbedJob
+from tokenyard_frontend.models.library import Library
+from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.workers.load import Load
 from tokenyard_worker.mock.model import Model
 from tokenyard_worker.sidecar import probe
 

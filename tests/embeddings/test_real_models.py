@@ -14,7 +14,7 @@ from tests.embeddings.answers import embed, refusal, vectors
 from tests.support.engines import launch_bridge
 from tests.support.frontends import Yard, light_python
 from tests.support.vllm_serve import launch_vllm_serve
-from tokenyard_frontend.embeddings.inputs import ENGINE_FIELDS, EmbeddingRequest
+from tokenyard_frontend.dialects.embeddings.inputs import ENGINE_FIELDS, EmbeddingRequest
 
 pytestmark = pytest.mark.vllm
 
@@ -69,8 +69,8 @@ CASES = [
 SPLIT_ALL = """
 import sys, zlib
 from pathlib import Path
-from tokenyard_frontend.embeddings.characters import splits_alike
-from tokenyard_frontend.model.tokenizer import Tokenizer
+from tokenyard_frontend.dialects.embeddings.characters import splits_alike
+from tokenyard_frontend.models.tokenizer import Tokenizer
 
 tokenizer = Tokenizer(Path(sys.argv[1]).read_bytes())
 for start in (*range(0, 0xD800, 256), *range(0xE000, 0x32400, 256), 0xE0000, 0xE0100):

@@ -12,14 +12,14 @@ from tests.support.pools import image_part, picture
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest, WorkerState
-from tokenyard_frontend.fleet.dispatcher import Dispatcher
-from tokenyard_frontend.fleet.load import Load
-from tokenyard_frontend.fleet.pairing import Pairing
-from tokenyard_frontend.http.call import Call
+from tokenyard_frontend.execution.encode import CHAT
+from tokenyard_frontend.execution.exchange import StagedExchange
+from tokenyard_frontend.execution.legs import transfer_fault
 from tokenyard_frontend.media import images
-from tokenyard_frontend.stages.encode import CHAT
-from tokenyard_frontend.stages.exchange import StagedExchange
-from tokenyard_frontend.stages.legs import transfer_fault
+from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.workers.load import Load
+from tokenyard_frontend.workers.pairing import Pairing
 
 GRID = {"image_grid_thw": [[1, 6, 8]]}
 

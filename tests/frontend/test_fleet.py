@@ -8,11 +8,11 @@ from grpc import StatusCode
 
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_frontend.fleet import discovery
-from tokenyard_frontend.fleet.fleet import Fleet
-from tokenyard_frontend.fleet.job import Job
-from tokenyard_frontend.fleet.worker import Worker
-from tokenyard_frontend.model.library import Library
+from tokenyard_frontend.models.library import Library
+from tokenyard_frontend.pools import discovery
+from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.pools.job import Job
+from tokenyard_frontend.workers.worker import Worker
 
 
 class Probe(Job):
@@ -67,7 +67,7 @@ async def test_a_new_frontend_is_not_ready_until_dns_has_answered(monkeypatch):
         return answers.pop(0) if answers else set()
 
     monkeypatch.setattr(discovery, "resolve", resolve)
-    monkeypatch.setattr("tokenyard_frontend.fleet.fleet._TICK", 0.01)
+    monkeypatch.setattr("tokenyard_frontend.pools.fleet._TICK", 0.01)
     fleet = fleet_of(workers=("chat-workers:9000",))
     running = asyncio.create_task(fleet.run())
     assert [await asked.get() for _ in range(3)] == [False, False, True]

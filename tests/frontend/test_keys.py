@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.processes import eventually
 from tokenyard_api.errors import ApiError
-from tokenyard_frontend.http.keys import Keys
+from tokenyard_frontend.server.keys import Keys
 
 
 def test_keys_guard_every_route_but_health_and_rotate_without_a_restart(

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 from tests.support.processes import eventually
 from tokenyard_api.stubs.link_pb2 import Start, WorkerState
-from tokenyard_frontend.fleet.dispatcher import Dispatcher
-from tokenyard_frontend.fleet.pairing import Pairing
-from tokenyard_frontend.stages.legs import OneToken
-from tokenyard_frontend.stages.prefill import wanted
+from tokenyard_frontend.execution.legs import OneToken
+from tokenyard_frontend.execution.prefill import wanted
+from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.workers.pairing import Pairing
 from tokenyard_worker.mock.model import Model
 
 

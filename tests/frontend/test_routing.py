@@ -11,8 +11,8 @@ import pytest
 from tests.support.engines import launch_mock
 from tests.support.processes import eventually, free_port
 from tokenyard_api.stubs.link_pb2 import CacheChange
-from tokenyard_frontend.fleet import caches, routing
-from tokenyard_frontend.fleet.load import Load
+from tokenyard_frontend.pools import prefix_index, routing
+from tokenyard_frontend.workers.load import Load
 
 SHARED = "A long system prompt. " * 40
 
@@ -71,8 +71,8 @@ def test_a_prompt_counts_against_its_worker_until_its_first_token(yard):
 
 
 async def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):
-    monkeypatch.setattr(caches, "MOST_KEYS", 3)
-    index = caches.Caches()
+    monkeypatch.setattr(prefix_index, "MOST_KEYS", 3)
+    index = prefix_index.Caches()
     one, other = index.join(), index.join()
     index.apply(one, CacheChange(stored=[10, 11, 12, 13]))
     index.apply(other, CacheChange(stored=[10, 20]))

@@ -16,12 +16,12 @@ from tests.support import tokenizers
 from tests.support.frontends import light_python, streamed_text
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import ModelCard, Output
-from tokenyard_frontend.fleet.dispatcher import Dispatcher
-from tokenyard_frontend.http.call import Call
-from tokenyard_frontend.http.events import EventStream
-from tokenyard_frontend.model.model import Model
-from tokenyard_frontend.model.text import TextStream
-from tokenyard_frontend.openai.completions import CompletionReply
+from tokenyard_frontend.dialects.completions import CompletionReply
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.models.text import TextStream
+from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.server.events import EventStream
 
 PARTS = ["the", " the", " a", "E", "ND", "END", " ", "\n", "é", "東", "京", "🙂", "🚂", '"', "\\", "."]
 texts = st.lists(st.sampled_from(PARTS), min_size=1, max_size=20).map("".join)

@@ -18,10 +18,10 @@ from tests.support.engines import MODEL, require_vllm
 from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import ModelCard, Sample
-from tokenyard_frontend.model.library import Library
-from tokenyard_frontend.model.text import TextStream
-from tokenyard_frontend.openai import requests
-from tokenyard_frontend.openai.prompts import chat_prompt, sample_ids
+from tokenyard_frontend.dialects import requests
+from tokenyard_frontend.dialects.prompts import chat_prompt, sample_ids
+from tokenyard_frontend.models.library import Library
+from tokenyard_frontend.models.text import TextStream
 
 pytestmark = pytest.mark.vllm
 

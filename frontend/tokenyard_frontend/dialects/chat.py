@@ -1,0 +1,125 @@
+"""`/v1/chat/completions`."""
+
+import msgspec
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.stubs.link_pb2 import Capabilities
+from tokenyard_frontend.dialects import logprobs, sampling
+from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects.prompts import chat_prompt
+from tokenyard_frontend.dialects.reply import Json
+from tokenyard_frontend.dialects.requests import ChatRequest, NamedTool, convert, leave_to_engine
+from tokenyard_frontend.dialects.text_reply import TextReply
+from tokenyard_frontend.models import conversation
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.server.call import Call
+
+
+class ChatReply(TextReply):
+    id_prefix = "chatcmpl-"
+
+    def __init__(self, call: Call, dispatcher: Dispatcher, model: Model, worker: Capabilities) -> None:
+        leave_to_engine(call.body)
+        self.request = request = convert(call.body, ChatRequest)
+        super().__init__(call, dispatcher, model, request, request.n or 1)
+        _check_tool_choice(request, worker)
+        self._ask_for_logprobs()
+        self._prompt = prompt = chat_prompt(model, request)
+        field = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
+        budget = sampling.token_budget(model, getattr(request, field), prompt.length, field)
+
+        last = request.messages[-1]
+        self._role = model.settings.response_role if request.add_generation_prompt else last["role"]
+        self._echo = ""
+        if request.echo and last["role"] == self._role:
+            self._echo = conversation.normalize([last], as_parts=False)[0]["content"]
+
+        self._parsed = bool(worker.tool_parser or worker.reasoning_parser)
+        # Token ids and logprobs would give away the reasoning.
+        self._shows_tokens = request.include_reasoning or not self._parsed
+        self.counts_reasoning = bool(worker.reasoning_parser)
+        if self._parsed:
+            self._add_parsed_prompt(call, budget)
+        else:
+            self.add_text_prompt(prompt, budget)
+
+    def _ask_for_logprobs(self) -> None:
+        request, candidates = self.request, self.request.top_logprobs or 0
+        if candidates and not request.logprobs:
+            raise ApiError(400, "`top_logprobs` needs `logprobs`.", "top_logprobs")
+        of_prompt = (
+            candidates if request.echo and request.prompt_logprobs is None else request.prompt_logprobs
+        )
+        output = candidates if request.logprobs else None
+        sampling.ask_for_logprobs(self.typed, request, output, None if request.stream else of_prompt)
+        self._most_candidates = None if request.logprob_token_ids or candidates == -1 else candidates
+
+    def _add_parsed_prompt(self, call: Call, budget: int) -> None:
+        plan = self.plan(budget)
+        plan.chat_request = msgspec.json.encode({k: v for k, v in call.body.items() if k != "messages"})
+        plan.request.stopping.stop_strings.extend(self.stops)
+        plan.request.stopping.include_stop_strings = self.request.include_stop_str_in_output
+        self.add_prompt(self._prompt, plan, [None] * (self.request.n or 1))
+
+    def head(self, *, chunk: bool) -> Json:
+        if chunk:
+            return self.openai_head("chat.completion.chunk")
+        scored = logprobs.for_prompt(self.choices[0].prompt_logprobs)
+        return self.openai_head("chat.completion") | self._about_prompt() | {"prompt_logprobs": scored}
+
+    def _about_prompt(self) -> Json:
+        return {
+            "prompt_token_ids": self._prompt.ids if self.request.return_token_ids else None,
+            "prompt_text": self._prompt.text if self.request.return_prompt_text else None,
+        }
+
+    def opening(self) -> list[Json]:
+        def chunks(delta: Json, extra: Json) -> list[Json]:
+            entry = {"delta": delta, "logprobs": None, "finish_reason": None}
+            return [
+                self.head(chunk=True) | {"choices": [{"index": c.index} | entry]} | extra
+                for c in self.choices
+            ]
+
+        roles = chunks({"role": self._role, "content": ""}, self._about_prompt())
+        return roles + chunks({"content": self._echo}, {}) if self._echo else roles
+
+    def in_chunk(self, choice: Choice, piece: Piece) -> Json | None:
+        delta = (piece.parsed.get("delta") or {}) if self._parsed else {"content": piece.text}
+        entry = {"index": choice.index, "delta": delta} | self._details(piece)
+        return (
+            entry
+            if any(delta.values()) or entry["logprobs"] or entry.get("token_ids") or piece.finish_reason
+            else None
+        )
+
+    def in_whole(self, choice: Choice, piece: Piece) -> Json:
+        message = {"content": None, "reasoning": None} | piece.parsed.get("message", {"content": piece.text})
+        if self.request.echo:
+            message["content"] = self._echo + (message["content"] or "")
+        return {"index": choice.index, "message": message | {"role": self._role}} | self._details(piece)
+
+    def _details(self, piece: Piece) -> Json:
+        details: Json = {"logprobs": None, "finish_reason": piece.finish_reason}
+        if piece.finish_reason:
+            details["stop_reason"] = piece.stop_reason
+        if self._shows_tokens and self.request.logprobs:
+            details["logprobs"] = logprobs.for_chat(piece.logprobs, self.name_token, self._most_candidates)
+        if self._shows_tokens and self.request.return_token_ids:
+            details["token_ids"] = piece.token_ids
+        return details
+
+
+def _check_tool_choice(request: ChatRequest, worker: Capabilities) -> None:
+    choice = request.tool_choice or "auto"
+    if choice == "none" or (choice == "auto" and not request.tools):
+        return
+    if not request.tools:
+        raise ApiError(400, "`tool_choice` needs `tools`.", "tool_choice")
+    if isinstance(choice, NamedTool) and all(t.function.name != choice.function.name for t in request.tools):
+        raise ApiError(
+            400, f"`tool_choice` names `{choice.function.name}`, which is not in `tools`.", "tool_choice"
+        )
+    if not worker.tool_parser:
+        raise ApiError(400, "Tool calls need `capabilities.toolParser`, which is not set.", "tool_choice")

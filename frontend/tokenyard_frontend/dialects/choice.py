@@ -1,0 +1,117 @@
+"""One choice of a reply: a sequence, and the text that it makes."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.stubs.inference_pb2 import FinishInfo
+from tokenyard_api.stubs.link_pb2 import Output, Start
+from tokenyard_frontend.dialects import logprobs
+from tokenyard_frontend.dialects.logprobs import Position
+from tokenyard_frontend.dialects.prompts import Prompt
+from tokenyard_frontend.execution.prefill import PrefilledSequence
+from tokenyard_frontend.models.text import TextStream
+
+if TYPE_CHECKING:
+    from tokenyard_frontend.dialects.reply import Reply
+
+_encode = msgspec.json.Encoder().encode
+
+
+@dataclass(slots=True)
+class Piece:
+    """What a choice has produced: since its last chunk, or in all."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Position] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    # What the bridge's parsers made of the text, as `Output.parsed` describes it.
+    parsed: dict[str, Any] = field(default_factory=dict)
+
+
+class Choice(PrefilledSequence):
+    # What each token touches. With all of these in its dict, Python would look each up the slow way.
+    __slots__ = ("_reply", "_send", "_text", "frame", "heard", "index", "prompt", "tokens")
+
+    def __init__(
+        self, reply: "Reply", prompt: Prompt, plan: Start, sibling: int, text: TextStream | None
+    ) -> None:
+        """Without `text`, the frontend does not detokenize."""
+        super().__init__(reply.dispatcher, reply.model.fingerprint, plan, sibling)
+        self.index = len(reply.choices)
+        self.prompt = prompt
+        self._reply, self._text, self._send = reply, text, reply.events.send
+        self.prompt_logprobs: list[Position] | None = None
+        self.reasoning_tokens = 0
+        self.weight_versions: list[dict[str, Any]] | None = None
+        # Once set, a token's text goes out between these two, and nothing else is built.
+        self.frame: tuple[bytes, bytes] | None = None
+
+    @property
+    def replied(self) -> bool:
+        return self._reply.streaming
+
+    def fail(self, error: ApiError) -> None:
+        self._reply.fail(error)
+
+    def take_token(self, token: int) -> None:
+        if (stream := self._text) is None:
+            self._hand_over(Piece(token_ids=[token]))
+            return
+        text = stream.feed(token)
+        if stream.stopped_by is not None:
+            self._hand_over(Piece(text, [token], finish_reason="stop", stop_reason=stream.stopped_by))
+        elif (frame := self.frame) is None:
+            self._hand_over(Piece(text, [token]))
+        elif text:
+            self._send(_encode(text).join(frame))
+
+    def take_output(self, output: Output) -> None:
+        produced, tokenizer = output.response.outputs, self._reply.model.tokenizer
+        first = len(self.tokens) - len(produced.token_ids)
+        piece = Piece(token_ids=self.tokens[first:].tolist())
+        if output.response.prompt_info.logprobs:
+            self.prompt_logprobs = logprobs.positions(
+                tokenizer, self.prompt.ids, 0, output.response.prompt_info
+            )
+        if produced.logprobs:
+            piece.logprobs = logprobs.positions(tokenizer, self.tokens, first, produced)
+        if produced.HasField("finish_info"):
+            self._finish(piece, produced.finish_info)
+        if output.parsed:
+            piece.parsed = msgspec.json.decode(output.parsed)
+            piece.finish_reason = piece.parsed.get("finish_reason") or piece.finish_reason
+            piece.stop_reason = piece.parsed.get("stop_reason", piece.stop_reason)
+            self.reasoning_tokens = piece.parsed.get("reasoning_tokens", self.reasoning_tokens)
+        elif self._text:
+            self._detokenize(piece, self._text, first)
+        self._hand_over(piece)
+
+    def _finish(self, piece: Piece, finish: FinishInfo) -> None:
+        piece.finish_reason = "stop" if finish.finish_reason == FinishInfo.STOP else "length"
+        piece.stop_reason = finish.stop_token_id if finish.HasField("stop_token_id") else None
+        if finish.HasField("weight_versions"):
+            spans = finish.weight_versions.spans
+            self.weight_versions = [{"version": s.version, "start": s.start, "end": s.end} for s in spans]
+        self.count_cached(finish.num_cached_tokens)
+
+    def _detokenize(self, piece: Piece, stream: TextStream, first: int) -> None:
+        hides_last = piece.finish_reason == "stop" and not stream.keeps_stop
+        texts = []
+        for count, token in enumerate(piece.token_ids[:-1] if hides_last else piece.token_ids, 1):
+            texts.append(stream.feed(token))
+            if stream.stopped_by is not None:
+                # The engine ran on past the stop string. Those tokens do not count.
+                del piece.token_ids[count:], piece.logprobs[count:], self.tokens[first + count :]
+                piece.finish_reason, piece.stop_reason = "stop", stream.stopped_by
+                break
+        piece.text = "".join(texts) + (stream.flush() if piece.finish_reason else "")
+
+    def _hand_over(self, piece: Piece) -> None:
+        if piece.finish_reason:
+            self.dispatcher.finish(self)
+        self._reply.take(self, piece)

@@ -1,0 +1,76 @@
+"""`/v1/completions`."""
+
+from dataclasses import replace
+
+from tokenyard_api.errors import ApiError
+from tokenyard_frontend.dialects import logprobs, sampling
+from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects.prompts import completion_prompts
+from tokenyard_frontend.dialects.reply import Json
+from tokenyard_frontend.dialects.requests import CompletionRequest, convert, leave_to_engine
+from tokenyard_frontend.dialects.text_reply import TextReply
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.server.call import Call
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionReply(TextReply):
+    id_prefix = "cmpl-"
+
+    def __init__(self, call: Call, dispatcher: Dispatcher, model: Model) -> None:
+        leave_to_engine(call.body)
+        self.request = request = convert(call.body, CompletionRequest)
+        super().__init__(call, dispatcher, model, request, request.n)
+        # This only scores the prompt. The engine still generates one token, which the reply leaves out.
+        self._echo_only = bool(request.echo) and request.max_tokens == 0
+        if self._echo_only and request.logprob_token_ids:
+            raise ApiError(400, "`logprob_token_ids` needs generated tokens.", "logprob_token_ids")
+        echoes_scores = request.echo and request.prompt_logprobs is None
+        of_prompt = request.logprobs if echoes_scores else request.prompt_logprobs
+        sampling.ask_for_logprobs(self.typed, request, request.logprobs, of_prompt)
+        asked = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens + self._echo_only
+        for prompt in completion_prompts(model, request):
+            self.add_text_prompt(prompt, sampling.token_budget(model, asked, prompt.length))
+        # For each choice that has begun: where its next token starts, for `text_offset`.
+        self._offsets: dict[int, int] = {}
+
+    def head(self, *, chunk: bool) -> Json:
+        return self.openai_head("text_completion")
+
+    def in_chunk(self, choice: Choice, piece: Piece) -> Json | None:
+        entry = self._entry(choice, piece)
+        return entry if entry["text"] or piece.finish_reason or not self.text_only else None
+
+    def in_whole(self, choice: Choice, piece: Piece) -> Json:
+        return self._entry(choice, piece) | {"prompt_logprobs": logprobs.for_prompt(choice.prompt_logprobs)}
+
+    def _entry(self, choice: Choice, piece: Piece) -> Json:
+        request, first = self.request, choice.index not in self._offsets
+        offset = self._offsets.setdefault(choice.index, 0)
+        echoes = first and bool(request.echo)
+        shown = self._with_prompt(choice, piece) if echoes else piece
+        entry: Json = {"index": choice.index, "text": shown.text, "logprobs": None}
+        entry |= {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
+        if request.logprobs is not None:
+            unscored = self._first_token(choice) if echoes else None
+            most = None if request.logprob_token_ids or request.logprobs == -1 else request.logprobs + 1
+            scored = [position()[:most] for position in shown.logprobs]
+            entry["logprobs"] = logprobs.for_completion(scored, self.name_token, offset, unscored)
+            self._offsets[choice.index] += sum(map(len, entry["logprobs"]["tokens"]))
+        if request.return_token_ids:
+            entry["token_ids"] = piece.token_ids
+        if first and (request.return_token_ids or (echoes and request.stream)):
+            entry["prompt_token_ids"] = choice.prompt.ids
+        return entry
+
+    def _with_prompt(self, choice: Choice, piece: Piece) -> Piece:
+        prompt, answer = choice.prompt, Piece() if self._echo_only else piece
+        text = "" if self.request.return_token_ids else prompt.text or self.model.tokenizer.decode(prompt.ids)
+        scored = (choice.prompt_logprobs or [])[1:]
+        return replace(piece, text=text + answer.text, logprobs=scored + answer.logprobs)
+
+    def _first_token(self, choice: Choice) -> str:
+        token = choice.prompt.ids[0]
+        return self.name_token(logprobs.Score(token, 0.0, 0, self.model.tokenizer.decode([token])))

@@ -1,0 +1,157 @@
+"""A request's prompts as token ids: the same ids that vLLM would make."""
+
+from typing import Any
+
+from tokenyard_api import prefixes
+from tokenyard_api.errors import ApiError
+from tokenyard_frontend.dialects.requests import ChatRequest, CompletionRequest, Tool, convert
+from tokenyard_frontend.models import conversation
+from tokenyard_frontend.models.conversation import NeedsEngine
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.models.tokenizer import DECODER_CONTEXT, keep_end
+
+# Template arguments that mean something to transformers itself.
+_RESERVED_ARGUMENTS = frozenset(
+    (
+        "chat_template",
+        "conversation",
+        "messages",
+        "max_length",
+        "padding",
+        "truncation",
+        "tokenize",
+        "tokenizer_kwargs",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+    )
+)
+
+
+class Prompt:
+    """It lives as long as its request, so it keeps its ids packed: a list takes ten times the memory."""
+
+    __slots__ = ("length", "packed", "text")
+
+    def __init__(self, ids: list[int], text: str | None = None) -> None:
+        """`text` is None if the client sent ids, or if the text was truncated."""
+        self.packed, self.length, self.text = prefixes.packed(ids), len(ids), text
+
+    @property
+    def ids(self) -> list[int]:
+        return prefixes.unpacked(self.packed)
+
+    @property
+    def tail(self) -> list[int]:
+        return prefixes.unpacked(self.packed[-DECODER_CONTEXT * prefixes.TOKEN_BYTES :])
+
+
+def chat_prompt(model: Model, request: ChatRequest) -> Prompt:
+    messages = conversation.normalize(request.messages, as_parts=model.content_as_parts)
+    variables = _template_variables(model, request)
+    name = "tool_use" if variables["tools"] is not None and "tool_use" in model.templates else "default"
+    if name not in model.templates:
+        raise ApiError(400, "This model has no chat template. Give vLLM one with --chat-template.")
+    if request.continue_final_message and request.add_generation_prompt:
+        problem = "Set `add_generation_prompt` to false to use `continue_final_message`."
+        raise ApiError(400, problem, "continue_final_message")
+    text = model.templates[name].render(messages, variables, continue_last=request.continue_final_message)
+    return Prompt(_token_ids(model, request, text), text)
+
+
+def completion_prompts(model: Model, request: CompletionRequest) -> list[Prompt]:
+    whole = request.truncate_prompt_tokens is None
+    if request.echo and not whole:
+        raise NeedsEngine("echo", "`echo` with `truncate_prompt_tokens`")
+    return [
+        Prompt(_token_ids(model, request, item), item if whole and isinstance(item, str) else None)
+        for item in prompt_items(request.prompt, "prompt")
+    ]
+
+
+def sample_ids(model: Model, body: dict[str, Any]) -> list[int]:
+    """For comparing with the engine's own ids."""
+    if "messages" in body:
+        return chat_prompt(model, convert(body, ChatRequest)).ids
+    return completion_prompts(model, convert(body, CompletionRequest))[0].ids
+
+
+def prompt_items(given: str | list[Any] | None, field: str) -> list[str | list[int]]:
+    """Each text or list of ids in a field that holds one of them, or a list of them."""
+    if not given:
+        raise ApiError(400, f"`{field}` must not be empty.", field)
+    if isinstance(given, str):
+        return [given]
+    if len(set(map(type, given))) > 1:
+        odd = next(i for i, item in enumerate(given) if type(item) is not type(given[0]))
+        raise ApiError(400, f"{field}[{odd}] is not of the same kind as {field}[0].", field)
+    return [given] if isinstance(given[0], int) else given
+
+
+def _template_variables(model: Model, request: ChatRequest) -> dict[str, Any]:
+    given = request.chat_template_kwargs or {}
+    if reserved := _RESERVED_ARGUMENTS.intersection(given):
+        raise NeedsEngine("chat_template_kwargs", f"The template argument `{min(reserved)}`")
+    chosen = given | {
+        "add_generation_prompt": request.add_generation_prompt,
+        "documents": given.get("documents") if request.documents is None else request.documents,
+    }
+    chosen.pop("continue_final_message", None)
+    if asked := request.reasoning_effort:
+        chosen["reasoning_effort"] = effort = (model.settings.reasoning_effort_map or {}).get(asked, asked)
+        chosen.setdefault("enable_thinking", effort != "none")
+    hidden = request.tool_choice == "none" and model.settings.exclude_tools_when_tool_choice_none
+    tools = [_tool(tool) for tool in request.tools] if request.tools and not hidden else None
+    # To vLLM, null and "auto" leave the server's default in force.
+    chosen = {name: value for name, value in chosen.items() if value not in (None, "auto")}
+    return {"documents": None, **model.template_variables, "tools": tools, **chosen}
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    given = tool.function
+    deferred = tool.defer_loading if given.defer_loading is None else given.defer_loading
+    function = {"name": given.name, "description": given.description, "parameters": given.parameters}
+    function |= _present(strict=given.strict, defer_loading=deferred)
+    return {"type": tool.type, "function": function, **_present(defer_loading=tool.defer_loading)}
+
+
+def _present(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _token_ids(model: Model, request: ChatRequest | CompletionRequest, item: str | list[int]) -> list[int]:
+    limit = request.truncate_prompt_tokens
+    if limit is not None and limit > model.max_length:
+        problem = f"truncate_prompt_tokens={limit} is above the model's context of {model.max_length} tokens."
+        raise ApiError(400, problem, "truncate_prompt_tokens")
+    if limit == -1:
+        limit = model.max_length - (request.max_tokens != 0)
+    cut = request.truncation_side or model.settings.truncation_side
+    special = request.add_special_tokens
+    if isinstance(item, list):
+        ids = item
+    elif limit is not None and request.truncation_side is None:
+        ids = model.tokenizer.encode_truncated(item, limit, cut, special_tokens=special)
+    elif limit is None and len(item) > model.max_length * model.tokenizer.longest_token:
+        raise _too_long(model, f"{len(item)} characters", "input_text")
+    else:
+        ids = model.tokenizer.encode(item, special_tokens=special)
+    if limit is not None:
+        ids = keep_end(ids, limit, cut)
+    check_prompt(model, ids, from_client=isinstance(item, list))
+    return ids
+
+
+def check_prompt(model: Model, ids: list[int], *, from_client: bool) -> None:
+    if not ids:
+        raise ApiError(400, "The prompt has no tokens.", "prompt")
+    if len(ids) >= model.max_length:
+        raise _too_long(model, f"{len(ids)} input tokens", "input_tokens")
+    if from_client and (largest := max(ids)) >= model.vocab_size:
+        raise ApiError(400, f"Token id {largest} is out of vocabulary ({model.vocab_size} tokens).", "prompt")
+
+
+def _too_long(model: Model, size: str, param: str) -> ApiError:
+    # Clients such as LiteLLM recognise this error by its opening words.
+    opening = f"This model's maximum context length is {model.max_length} tokens."
+    return ApiError(400, f"{opening} The prompt has {size}, which leaves no room for an answer.", param)

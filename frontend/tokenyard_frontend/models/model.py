@@ -1,0 +1,61 @@
+"""A model as its engine describes it. The frontend needs no hub, token or volume."""
+
+import time
+from copy import copy
+from typing import Any, Self
+
+import msgspec
+
+from tokenyard_api.stubs.link_pb2 import AdapterState, ModelCard
+from tokenyard_frontend.models.template import ChatTemplate
+from tokenyard_frontend.models.tokenizer import Side, Tokenizer
+
+
+class ServerSettings(msgspec.Struct):
+    """vLLM's settings that shape replies, with its defaults."""
+
+    override_max_tokens: int | None = None
+    max_stop_strings: int = 4
+    response_role: str = "assistant"
+    return_tokens_as_token_ids: bool = False
+    enable_prompt_tokens_details: bool = False
+    enable_force_include_usage: bool = False
+    exclude_tools_when_tool_choice_none: bool = False
+    reasoning_effort_map: dict[str, str] | None = None
+    truncation_side: Side = "left"
+    do_lower_case: bool = False
+    system_fingerprint: str | None = None
+
+
+class Model:
+    # These two are set by `load_tokenizer`, and are for use only while `engine_tokenizes` is empty.
+    tokenizer: Tokenizer
+    templates: dict[str, ChatTemplate]
+
+    def __init__(self, card: ModelCard) -> None:
+        self.fingerprint = card.fingerprint
+        self.source = card.model
+        self.max_length = card.max_model_len
+        self.vocab_size = card.vocab_size
+        self.content_as_parts = card.content_format == "openai"
+        self.template_variables: dict[str, Any] = msgspec.json.decode(card.template_variables or b"{}")
+        self.sampling_defaults: dict[str, Any] = msgspec.json.decode(card.sampling_defaults or b"{}")
+        self.settings = msgspec.json.decode(card.server_settings or b"{}", type=ServerSettings)
+        self.names = list(card.served_names)
+        self.created = int(time.time())
+        # Why the frontend does not tokenize for this model. Empty if it does.
+        self.engine_tokenizes = card.engine_tokenizes
+
+    def with_adapter(self, adapter: AdapterState) -> Self:
+        """To a request, an adapter is a model of its own that only some workers have."""
+        adapted = copy(self)
+        adapted.names, adapted.fingerprint = [adapter.name], f"{self.fingerprint}/{adapter.id}"
+        return adapted
+
+    def load_tokenizer(self, card: ModelCard) -> None:
+        self.tokenizer = Tokenizer(card.tokenizer)
+        self.templates = {name: ChatTemplate(source) for name, source in card.chat_templates.items()}
+
+
+def adapter_id(fingerprint: str) -> str:
+    return fingerprint.partition("/")[2]

@@ -1,0 +1,63 @@
+"""The status port, for the kubelet, the operator and Prometheus."""
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from tokenyard_api import reports, states
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.stubs.link_pb2 import WorkerState
+from tokenyard_frontend import metrics
+from tokenyard_frontend.execution.legs import transfer_fault
+from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.server.api import Api
+from tokenyard_frontend.workers.worker import Worker
+
+
+class Status:
+    def __init__(self, options: FrontendOptions, fleet: Fleet, api: Api) -> None:
+        self._options, self._fleet, self._api = options, fleet, api
+        metrics.RUNNING.set_function(lambda: len(fleet.dispatcher.running))
+        metrics.QUEUED.set_function(lambda: fleet.queued)
+        metrics.KNOWN_PREFIXES.set_function(lambda: len(fleet.dispatcher.caches))
+        metrics.READY_WORKERS.set_function(lambda: len(fleet.dispatcher.ready))
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        match request.path:
+            case "/live":
+                return web.Response()
+            case "/ready":
+                # Also without a ready worker: clients should get the reason, not a refused connection.
+                return web.Response(status=200 if self._fleet.settled and not self._api.draining else 503)
+            case "/status":
+                return web.Response(body=msgspec.json.encode(self._report()), content_type="application/json")
+            case "/metrics":
+                return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(status=404)
+
+    def _report(self) -> reports.FrontendReport:
+        return reports.FrontendReport(
+            workers=[
+                self._worker_report(worker) for worker in self._fleet.workers.values() if worker.state.name
+            ],
+            running=len(self._fleet.dispatcher.running),
+            queued=self._fleet.queued,
+            legs={
+                name: len(pool.running) + len(pool.queue)
+                for name, pool in self._fleet.dispatcher.helpers.items()
+            },
+            idle_seconds=self._fleet.idle_seconds(),
+            asked=self._fleet.asked,
+        )
+
+    def _worker_report(self, worker: Worker) -> reports.WorkerReport:
+        report = states.report(worker.state)
+        if worker.state.phase == WorkerState.READY and not worker.ready:
+            report.phase, report.detail = "Starting", worker.problem or "connecting"
+        if report.capabilities and worker.model:
+            why = worker.model.engine_tokenizes
+            report.capabilities.tokenizer = "engine" if why else "frontend"
+            report.tokenizer_fallback = "" if self._options.use_vllm_tokenizer else why
+        if worker.ready and worker.state.pool != "workers":
+            report.transfer_fault = transfer_fault(worker, self._fleet.dispatcher.ready)
+        return report
