@@ -24,7 +24,7 @@ STREAMS, TOKENS = 16, 2048
 
 async def outputs(model: Path, flags: list[str]) -> list[list[str]]:
     """Through vLLM's public `generate`, with each output serialized as the protocol has it."""
-    from tokenyard_worker.bridge import internals as vllm
+    from tokenyard_worker.bridge.compat import names as vllm
     from tokenyard_worker.bridge.config import engine_config, parse_flags
 
     options = BridgeOptions(model=str(model))

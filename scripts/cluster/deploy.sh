@@ -14,7 +14,7 @@ warm_up() {
   [[ ! $ROOT/.venv/.warm -nt $ROOT/.venv/.installed ]] || return 0
   PYTHONDONTWRITEBYTECODE='' TOKENYARD_CPU=1 PYTHONPATH=$ROOT/scripts \
     "$PYTHON" - "$packages/vllm-cache/modelinfos" &>"$STATE/logs/warm-up.log" <<'END'
-import tokenyard_worker.bridge.engine, tokenyard_worker.bridge.scheduler, vllm.v1.engine.core
+import tokenyard_worker.bridge.engine, tokenyard_worker.bridge.compat.scheduler, vllm.v1.engine.core
 import vllm.model_executor.models.transformers, vllm.v1.worker.cpu_worker, models, shutil, sys
 vllm.config.ModelConfig(models.MODELS[0])
 shutil.copytree(vllm.envs.VLLM_CACHE_ROOT + "/modelinfos", sys.argv[1], dirs_exist_ok=True)

@@ -61,9 +61,9 @@ class Script:
         """What a worker parses that takes over after `sent` tokens, and whose engine gives `step` at once."""
         from vllm.outputs import CompletionOutput, RequestOutput
 
-        from tokenyard_worker.bridge.chat import ChatAnswer, ChatRequest
-        from tokenyard_worker.bridge.follower import Follower
-        from tokenyard_worker.bridge.sampling import sampling_params
+        from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
+        from tokenyard_worker.bridge.compat.follower import Follower
+        from tokenyard_worker.bridge.compat.sampling import sampling_params
 
         job, sink = replace(self.job, sent=self.tokens[:sent], final_only=whole), Recorder()
         chat = await ChatRequest.of(self.renderer, job)

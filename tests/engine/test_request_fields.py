@@ -52,7 +52,7 @@ def with_field(path, value):
 
 
 async def given_to_vllm(message):
-    from tokenyard_worker.bridge.sampling import engine_input, request_arguments, sampling_params
+    from tokenyard_worker.bridge.compat.sampling import engine_input, request_arguments, sampling_params
 
     async def tokenize(text):
         return list(text.encode())

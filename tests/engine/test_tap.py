@@ -48,9 +48,9 @@ async def play(seed, tapped):
     from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
     from vllm.v1.metrics.stats import IterationStats
 
-    from tokenyard_worker.bridge.follower import Follower
-    from tokenyard_worker.bridge.sampling import sampling_params
-    from tokenyard_worker.bridge.tap import Tap
+    from tokenyard_worker.bridge.compat.follower import Follower
+    from tokenyard_worker.bridge.compat.sampling import sampling_params
+    from tokenyard_worker.bridge.compat.tap import Tap
 
     processor, sinks, tasks, metrics, seen = OutputProcessor(None, collect_stats=True), [], [], [], []
     process = processor.process_outputs
@@ -106,7 +106,7 @@ def test_the_tap_knows_all_that_an_engine_can_say(vllm_config):
 
 
 async def test_metrics_that_are_counted_later_and_in_bulk_come_out_the_same():
-    from tokenyard_worker.bridge.statistics import Statistics
+    from tokenyard_worker.bridge.compat.statistics import Statistics
 
     def counted(later):
         histogram = Histogram("gap", "", buckets=(0.25, 0.5, 1), registry=None)

@@ -63,7 +63,7 @@ def _encoder_connector(spec: Spec, name: PoolName) -> Json:
     role = "ec_consumer" if name != "encode" else "ec_producer" if pool.gpus else "ec_both"
     return {
         "ec_connector": "EncoderConnector",
-        "ec_connector_module_path": "tokenyard_worker.bridge.encodings",
+        "ec_connector_module_path": "tokenyard_worker.bridge.compat.encodings",
         "ec_role": role,
         "ec_connector_extra_config": {
             "ec_enable_p2p": True,

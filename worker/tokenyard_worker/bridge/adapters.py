@@ -14,8 +14,8 @@ from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.control_pb2 import LoraAdapter
-from tokenyard_worker.bridge import internals as vllm
-from tokenyard_worker.bridge.errors import checked
+from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.errors import checked
 from tokenyard_worker.bridge.hub import find_adapter
 from tokenyard_worker.server.host import in_background
 

@@ -11,7 +11,7 @@ from grpc import StatusCode
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.forwarding import METRICS, NATIVE_GENERATE, ROUTES, guard
 from tokenyard_api.stubs.link_pb2 import Capabilities, HttpReply, HttpRequest
-from tokenyard_worker.bridge.errors import from_exception
+from tokenyard_worker.bridge.compat.errors import from_exception
 from tokenyard_worker.server.host import in_background
 
 logger = logging.getLogger(__name__)

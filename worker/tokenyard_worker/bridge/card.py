@@ -11,7 +11,7 @@ from tokenyard_api.options import BridgeOptions
 from tokenyard_api.stubs import PROTO_VERSION
 from tokenyard_api.stubs.control_pb2 import KvEventSource, ParallelismInfo, RlCapabilities, ServerInfo
 from tokenyard_api.stubs.link_pb2 import Capabilities, ModelCard
-from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.bridge.config import RESUMING_SCHEDULERS
 from tokenyard_worker.server.embeddings import input_form
 from tokenyard_worker.server.engine import fingerprint

@@ -12,12 +12,12 @@ from pydantic import ValidationError
 from tokenyard_api.failures import EngineFailure, Reason, explain
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.pipes import address_beside
-from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.bridge.hub import pin
 
 RESUMING_SCHEDULERS = {
-    False: "tokenyard_worker.bridge.scheduler.ResumingScheduler",
-    True: "tokenyard_worker.bridge.scheduler.AsyncResumingScheduler",
+    False: "tokenyard_worker.bridge.compat.scheduler.ResumingScheduler",
+    True: "tokenyard_worker.bridge.compat.scheduler.AsyncResumingScheduler",
 }
 # These set up the listeners of `vllm serve`, which the bridge does not open.
 LISTENER_FLAGS = (

@@ -18,20 +18,20 @@ from tokenyard_api.forwarding import METRICS
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.stubs.link_pb2 import EmbedInput, EmbedReply, HttpReply, HttpRequest, ModelCard
 from tokenyard_worker.bridge import card
-from tokenyard_worker.bridge import internals as vllm
 from tokenyard_worker.bridge.adapters import VllmAdapters
 from tokenyard_worker.bridge.app import admit, exchange
-from tokenyard_worker.bridge.arrivals import once_arrived, watch_first_outputs
-from tokenyard_worker.bridge.chat import ChatAnswer, ChatRequest
-from tokenyard_worker.bridge.embedding import Embedder
-from tokenyard_worker.bridge.errors import engine_died, from_exception
-from tokenyard_worker.bridge.follower import Follower
+from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.arrivals import once_arrived, watch_first_outputs
+from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
+from tokenyard_worker.bridge.compat.embedding import Embedder
+from tokenyard_worker.bridge.compat.errors import engine_died, from_exception
+from tokenyard_worker.bridge.compat.follower import Follower
+from tokenyard_worker.bridge.compat.packed_ids import accept_packed_ids
+from tokenyard_worker.bridge.compat.samples import make_embedding_samples, make_samples
+from tokenyard_worker.bridge.compat.sampling import engine_input, request_arguments, sampling_params
+from tokenyard_worker.bridge.compat.statistics import Statistics
+from tokenyard_worker.bridge.compat.tap import Tap, tap_wanted
 from tokenyard_worker.bridge.load import LoadMeter
-from tokenyard_worker.bridge.packed_ids import accept_packed_ids
-from tokenyard_worker.bridge.samples import make_embedding_samples, make_samples
-from tokenyard_worker.bridge.sampling import engine_input, request_arguments, sampling_params
-from tokenyard_worker.bridge.statistics import Statistics
-from tokenyard_worker.bridge.tap import Tap, tap_wanted
 from tokenyard_worker.server.engine import Job, Load, Sink
 from tokenyard_worker.server.host import in_background
 from tokenyard_worker.server.http import error_reply

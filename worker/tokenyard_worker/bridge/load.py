@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.server.engine import Load
 
 

@@ -37,7 +37,7 @@ async def start(
 
     revision = await step("finding the model", find_model, options, flags)
     await step("importing vLLM", importlib.import_module, "tokenyard_worker.bridge.engine")
-    from tokenyard_worker.bridge import internals as vllm
+    from tokenyard_worker.bridge.compat import names as vllm
     from tokenyard_worker.bridge.config import engine_config, parse_flags
     from tokenyard_worker.bridge.engine import VllmEngine
     from tokenyard_worker.bridge.load import LoadMeter

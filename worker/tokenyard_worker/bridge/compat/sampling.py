@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 from tokenyard_api.errors import ApiError
 from tokenyard_api.forwarding import SENT_KEY, guard_steering
 from tokenyard_api.stubs.inference_pb2 import CandidateTokens, GenerateRequest
-from tokenyard_worker.bridge import internals as vllm
-from tokenyard_worker.bridge.packed_ids import packed_ids
+from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.packed_ids import packed_ids
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import constraint_of, invalid, struct_to_dict, unsupported
 

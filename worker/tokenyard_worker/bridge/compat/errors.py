@@ -5,7 +5,7 @@ from typing import Any
 from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
-from tokenyard_worker.bridge import internals as vllm
+from tokenyard_worker.bridge.compat import names as vllm
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,

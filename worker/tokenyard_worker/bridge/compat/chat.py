@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from tokenyard_worker.bridge import internals as vllm
-from tokenyard_worker.bridge.errors import checked
+from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.errors import checked
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import json_object
 

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from tokenyard_api.stubs.link_pb2 import EmbedInput, Sample
-from tokenyard_worker.bridge import internals as vllm
-from tokenyard_worker.bridge.embedding import Embedder
-from tokenyard_worker.bridge.errors import checked
+from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.embedding import Embedder
+from tokenyard_worker.bridge.compat.errors import checked
 
 # Normalizing, case, digits, runs of spaces, joiners, and characters beyond the basic plane.
 AWKWARD = " Grüße, e\u0301 ﬁ Ｗ İ 東京\u3000مرحبا 👩\u200d👩\u200d👧\u00a0I'LL 1234567\t\r\n\n  x  "

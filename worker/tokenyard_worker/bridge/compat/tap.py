@@ -11,7 +11,7 @@ None of this is public. With TOKENYARD_OUTPUT_TAP=0, `Follower.drain` does the j
 import os
 from typing import Any
 
-from tokenyard_worker.bridge.follower import Follower
+from tokenyard_worker.bridge.compat.follower import Follower
 
 
 def tap_wanted() -> bool:

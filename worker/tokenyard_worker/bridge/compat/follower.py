@@ -7,8 +7,8 @@ from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs import inference_pb2 as pb
-from tokenyard_worker.bridge.chat import ChatAnswer, Ending
-from tokenyard_worker.bridge.errors import from_exception
+from tokenyard_worker.bridge.compat.chat import ChatAnswer, Ending
+from tokenyard_worker.bridge.compat.errors import from_exception
 from tokenyard_worker.server.engine import Job, Sink
 
 # As in `vllm-rs`, any other reason counts as an abort.

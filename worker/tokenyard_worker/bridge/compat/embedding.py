@@ -9,8 +9,8 @@ from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import Embedding, EmbedInput, EmbedReply
-from tokenyard_worker.bridge import internals as vllm
-from tokenyard_worker.bridge.errors import engine_died, from_exception
+from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.errors import engine_died, from_exception
 from tokenyard_worker.server.embeddings import failed_embedding
 from tokenyard_worker.server.jobs import invalid, unique_id
 
