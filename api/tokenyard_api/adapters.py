@@ -15,6 +15,8 @@ class Adapter(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     source: str
     revision: str = ""
+    # What the revision of a hub adapter is pinned to. It is no part of the id, so pinning reloads nothing.
+    commit: str = ""
 
     @property
     def id(self) -> str:
@@ -22,10 +24,14 @@ class Adapter(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.name}@{weights[:12]}"
 
     @property
+    def on_hub(self) -> bool:
+        return not self.source.startswith("/")
+
+    @property
     def location(self) -> str:
         """A path, or NAME[@REVISION] on the hub."""
-        on_hub = self.revision and not self.source.startswith("/")
-        return f"{self.source}@{self.revision}" if on_hub else self.source
+        revision = self.commit or self.revision
+        return f"{self.source}@{revision}" if revision and self.on_hub else self.source
 
     def new_engine_name(self) -> str:
         """Engines cache by an adapter's name, so each load has its own."""

@@ -7,9 +7,14 @@ from enum import StrEnum
 class Reason(StrEnum):
     MODEL_NOT_FOUND = "ModelNotFound"
     MODEL_GATED = "ModelGated"
+    MODEL_UNSUPPORTED = "ModelUnsupported"
+    HUB_UNAVAILABLE = "HubUnavailable"
+    CACHE_NOT_WRITABLE = "CacheNotWritable"
+    CACHE_FULL = "CacheFull"
     BAD_ENGINE_FLAG = "BadEngineFlag"
     HOST_OUT_OF_MEMORY = "HostOutOfMemory"
     GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+    GPU_UNUSABLE = "GpuUnusable"
     CONTEXT_TOO_LONG = "ContextTooLong"
     STARTUP_TIMED_OUT = "StartupTimedOut"
     ENGINE_VERSION_MISMATCH = "EngineVersionMismatch"
@@ -33,16 +38,38 @@ _SIGNS = {
         r"Cannot auto-fit max_model_len",
     ),
     Reason.GPU_OUT_OF_MEMORY: (
-        r"(CUDA|HIP|XPU)( error:)? out of memory",
+        r"(?i:\b(CUDA|HIP|XPU)\]?( error| failure)?\W+(\d+\W+)?out of memory)",
+        r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
         r"torch\.(cuda\.)?OutOfMemoryError",
         r"No available memory for the cache blocks",
         r"Free memory on device .* is less than",
     ),
+    Reason.GPU_UNUSABLE: (
+        r"NVIDIA driver on your system is too old|CUDA driver version is insufficient",
+        r"unsupported display driver / cuda driver combination|Driver/library version mismatch",
+        r"forward compatibility was attempted|PTX was compiled with an unsupported toolchain",
+        r"Found no NVIDIA driver|No (CUDA|HIP) GPUs are available|no CUDA-capable device is detected",
+        r"Failed to infer device type|CUDA driver initialization failed|system not yet initialized",
+        r"no kernel image is available for execution|device\(s\) is/are busy or unavailable",
+        r"uncorrectable (ECC|NVLink) error|GPU (is lost|has fallen off the bus|requires reset)",
+        r"NCCL error.*unhandled (system|cuda) error|nccl(System|UnhandledCuda)Error",
+    ),
+    Reason.CACHE_FULL: (r"No space left on device(?!.*/dev/shm)|Disk quota exceeded",),
+    Reason.CACHE_NOT_WRITABLE: (r"(Permission denied|Read-only file system).*/\.?cache\b",),
     Reason.HOST_OUT_OF_MEMORY: (
         r"\bMemoryError\b",
         r"can't allocate memory|Cannot allocate memory|std::bad_alloc|memory allocation of \d+ bytes failed",
         r"Available memory on node .* is less than",
         r"Failed core proc\(s\): .*: -9\b",
+    ),
+    Reason.MODEL_UNSUPPORTED: (
+        r"Model architectures .* are not supported for now",
+        r"but Transformers does not recognize this architecture",
+        r"cannot run with gpus: 0",
+    ),
+    Reason.HUB_UNAVAILABLE: (
+        r"failed to (fetch model|download) .* \((429|5\d\d) ",
+        r"HfHubHTTPError: .*\b(429 Too Many Requests|50\d [A-Z])",
     ),
     Reason.MODEL_GATED: (
         r"GatedRepoError|gated repo|Access to model \S+ is restricted",

@@ -171,6 +171,8 @@ class BridgeOptions(EngineOptions):
 
     module = "tokenyard_worker.bridge"
 
+    gpus: int = option("the pod's GPUs; tensor parallelism takes those that other kinds leave", 0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MockOptions(EngineOptions):

@@ -33,6 +33,8 @@ class AdapterReport(Struct, rename="camel"):
     id: str = ""
     engine_name: str = ""
     error: str = ""
+    # Its commit on the hub, or a digest of the files at its path.
+    version: str = ""
 
 
 class WorkerReport(Struct, rename="camel"):

@@ -25,7 +25,19 @@ CORE_ERRORS = [
     ),
     (Reason.MODEL_NOT_FOUND, "RuntimeError: Cannot find any model weights with `/models/empty`"),
     (Reason.MODEL_GATED, "OSError: You are trying to access a gated repo."),
-    (Reason.ENGINE_CRASHED, "RuntimeError: NCCL error: unhandled system error"),
+    ("GpuOutOfMemory", "RuntimeError: CUDA Error: out of memory at csrc/cumem_allocator.cpp:139"),
+    ("GpuOutOfMemory", "RuntimeError: Triton Error [CUDA]: out of memory"),
+    ("GpuOutOfMemory", "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"),
+    ("GpuOutOfMemory", "DistBackendError: NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'"),
+    ("GpuUnusable", "RuntimeError: NCCL error: unhandled system error"),
+    ("GpuUnusable", "RuntimeError: The NVIDIA driver on your system is too old (found version 12020)."),
+    ("GpuUnusable", "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"),
+    ("GpuUnusable", "RuntimeError: No CUDA GPUs are available"),
+    ("CacheFull", "OSError: [Errno 28] No space left on device"),
+    ("CacheNotWritable", "PermissionError: [Errno 13] Permission denied: '/var/cache/tokenyard/vllm'"),
+    ("ModelUnsupported", "ValueError: Model architectures ['Magic'] are not supported for now."),
+    (Reason.ENGINE_CRASHED, "PermissionError: [Errno 13] Permission denied: '/mnt/model/config.json'"),
+    (Reason.ENGINE_CRASHED, "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"),
 ]
 RUST_ERRORS = [
     (
@@ -36,6 +48,7 @@ RUST_ERRORS = [
         Reason.MODEL_GATED,
         "failed to download 'config.json' for model 'a/b': HTTP status client error (401 Unauthorized)",
     ),
+    ("HubUnavailable", "failed to fetch model 'a/b': HTTP status server error (503 Service Unavailable)"),
     (Reason.BAD_ENGINE_FLAG, "tool parser `magic` is not registered (choose from: hermes)"),
     (Reason.STARTUP_TIMED_OUT, "startup handshake timed out while waiting for READY after 600s"),
     (Reason.ENGINE_CRASHED, "Address already in use (os error 98)"),
