@@ -23,6 +23,11 @@ ENGINE_PORT = 9002
 ENGINE_HTTP_PORT = 9003
 PIPE_PORT = 9004
 
+# What a frontend needs beside its `memory_budget`: its code, tokenizers, connections and routing index.
+FRONTEND_BASE_MEMORY = 384 * 2**20
+# A `memory_budget` of this many times `body_size` has room for the largest body.
+BUDGET_PER_BODY_BYTE = 6
+
 # The files in a `link_tls` folder. `ca.crt` may hold several authorities while one replaces another.
 LINK_TLS_FILES = ("ca.crt", "tls.crt", "tls.key")
 # The name in the link's certificate, which both ends present.
@@ -90,6 +95,9 @@ class FrontendOptions(Options):
     status_port: int = option("/status, /metrics, /live and /ready", FRONTEND_STATUS_PORT)
     link_tls: str | None = option("the folder with the link's certificate (default: no TLS)", None)
     api_keys: str | None = option("a folder with one file for each key, named for its caller", None)
+    allowed_origin: tuple[str, ...] = option("a web origin that may call the API, or * (repeatable)", ())
+    share_cache: bool = option("let one key's requests use what another's have cached", False)
+    path_prefix: str = option("a path, such as /small, under which every route is served too", "")
     use_vllm_tokenizer: bool = option("let the engine tokenize", False)
     native_generate: bool = option("serve /inference/v1/generate", False)
     multimodal: bool = option("accept images", False)
@@ -103,11 +111,12 @@ class FrontendOptions(Options):
     queue: int = option("requests that may wait for a worker", 1024)
     wait_for_worker: float = option("seconds that a request may wait while no worker is ready", 30.0)
     scales_to_zero: bool = option("hold requests while no worker exists, and report health", False)
+    memory_budget: int = option("the bytes that all requests and unread replies may take", 384 * 2**20)
     body_size: int = option("the largest request body, in bytes", 60 * 2**20)
     body_timeout: float = option("seconds in which a request's body must arrive", 120.0)
     nesting: int = option("the deepest nesting of a request's JSON", 128)
     choices: int = option("the most choices in one request: n times the prompts", 1024)
-    list_length: int = option("the most messages, tools, documents or biases in one request", 16384)
+    list_length: int = option("the most entries in one list of a request, other than token ids", 16384)
     keep_alive: float = option("seconds for which an idle connection stays open", 650.0)
     worker_silence: float = option("seconds without a sign of life after which a worker is lost", 5.0)
     drain_delay: float = option("seconds for which new connections are accepted after SIGTERM", 5.0)
