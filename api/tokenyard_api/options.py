@@ -180,7 +180,7 @@ class BridgeOptions(EngineOptions):
 
     module = "tokenyard_worker.bridge"
 
-    gpus: int = option("the pod's GPUs; tensor parallelism takes those that other kinds leave", 0)
+    gpus: int = option("the pod's GPUs; tensor parallelism takes those that other kinds leave", 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from time import monotonic
 
 from grpc.aio import AioRpcError
+from msgspec.structs import replace
 
 from tokenyard_api.adapters import Adapter, AdapterFile, id_of
 from tokenyard_api.connections import ATTEMPT_TIMEOUT
@@ -51,6 +53,8 @@ class AdapterKeeper:
             for tick in count():
                 self._file.refresh()
                 wanted = self._file.by_name.values()
+                for adapter in wanted:
+                    self._keep_if_pinned_to_loaded(adapter)
                 self._states = {each: self._states.get(each) or _unloaded(each) for each in wanted}
                 for adapter in self._loads.keys() - self._states.keys():
                     self._loads.pop(adapter).cancel()
@@ -63,17 +67,27 @@ class AdapterKeeper:
                         await self._sweep()
                 await asyncio.sleep(_TICK)
 
+    def _keep_if_pinned_to_loaded(self, adapter: Adapter) -> None:
+        """The operator pins the commit that a worker reports. That worker has nothing new to load."""
+        unpinned = replace(adapter, commit="")
+        state = self._states.get(unpinned)
+        if adapter.commit and state and state.version == adapter.commit:
+            self._states[adapter] = self._states.pop(unpinned)
+            self._loads[adapter] = self._loads.pop(unpinned)
+            self._names[adapter] = self._names.pop(unpinned)
+
     async def _load(self, adapter: Adapter, state: AdapterState) -> None:
         for attempt in count():
             name = self._names[adapter] = adapter.new_engine_name()
             try:
                 request = pb.LoadLoraRequest(lora_name=name, source_path=adapter.location)
-                await self._control.LoadLora(request, timeout=_LOAD_TIMEOUT)
+                loaded = await self._control.LoadLora(request, timeout=_LOAD_TIMEOUT)
             except AioRpcError as error:
                 state.error = (error.details() or error.code().name).replace(name, adapter.name)
                 log.warning("Cannot load an adapter", extra={"adapter": adapter.name, "cause": state.error})
             else:
                 state.engine_name, state.error = name, ""
+                state.version = _version_in(loaded.adapter.source_path)
                 log.info("Loaded an adapter", extra={"adapter": adapter.name})
             self._changed()
             if state.engine_name:
@@ -87,6 +101,12 @@ class AdapterKeeper:
         before, self._spare = self._spare, ours - set(self._names.values())
         for name in before & self._spare:
             await self._control.UnloadLora(pb.UnloadLoraRequest(lora_name=name), timeout=ATTEMPT_TIMEOUT)
+
+
+def _version_in(source_path: str) -> str:
+    """The bridge answers with a hub snapshot's folder, which is named for its commit, or with PATH@DIGEST."""
+    found = re.search(r"[/@]([0-9a-f]{40})$", source_path)
+    return found[1] if found else ""
 
 
 def _unloaded(adapter: Adapter) -> AdapterState:
