@@ -36,6 +36,7 @@ _CONTENT = (
     *("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2"),
 )
 _INNER_CONTENT = ("content", "output", "source")
+_HOLDERS = ("messages", "previous_input_messages", "documents")
 IMAGES = {"image", "image_url", "input_image"}
 EMBEDDINGS = {"image_embeds", "video_embeds", "audio_embeds"}
 _MEDIA = {*IMAGES, *EMBEDDINGS, "image_pil", "video", "video_url", "audio", "audio_url", "input_audio"}
@@ -84,6 +85,8 @@ def media_parts(body: Mapping[str, Any]) -> Iterator[MediaPart]:
 
 def _media_parts(field: str, content: Any) -> Iterator[MediaPart]:
     pending = [content]
+    if isinstance(content, list):
+        pending = [_without_own_keys(field, item) for item in content if isinstance(item, list | dict)]
     while pending:
         item = pending.pop()
         if isinstance(item, list):
@@ -94,6 +97,13 @@ def _media_parts(field: str, content: Any) -> Iterator[MediaPart]:
             if kinds := _MEDIA.intersection([str(item.get("type")), *keys]):
                 yield MediaPart(field, kinds, item)
             pending += (item[inner] for inner in _INNER_CONTENT if inner in item)
+
+
+def _without_own_keys(field: str, item: Any) -> Any:
+    """A message or a document is no content part, whatever keys it has. It only holds parts."""
+    if isinstance(item, dict) and (field in _HOLDERS or (field == "input" and "role" in item)):
+        return [item[inner] for inner in _INNER_CONTENT if inner in item]
+    return item
 
 
 def url_places(part: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
