@@ -79,9 +79,11 @@ class WorkerError(Exception):
 class ApiError(Exception):
     """An HTTP error in the shape that `vllm serve` gives."""
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, *, final: bool = False) -> None:
+        """`final` tells a client not to send the request again, whatever the status."""
         super().__init__(message)
         self.status, self.message, self.param = status, message, param
+        self.final = final
 
     def body(self) -> dict[str, object]:
         kind = _TYPES.get(self.status, _TYPES[500 if self.status >= 500 else 400])

@@ -102,6 +102,7 @@ class FrontendOptions(Options):
     native_generate: bool = option("serve /inference/v1/generate", False)
     multimodal: bool = option("accept images", False)
     adapters: str | None = option("a JSON file that lists the LoRA adapters, read as it changes", None)
+    notice: str | None = option("a JSON file of what the operator knows, read as it changes", None)
     otlp_endpoint: str | None = option("the URL of an OTLP/gRPC collector for traces", None)
     media_host: tuple[str, ...] = option("a host, or *.DOMAIN, that image URLs may name (repeatable)", ())
     images: int = option("the most images in one request", 128)

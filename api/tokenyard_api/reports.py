@@ -49,6 +49,11 @@ class WorkerReport(Struct, rename="camel"):
     commit: str = ""
     engine_version: str = ""
     capabilities: Capabilities | None = None
+    # When its engine became ready, in Unix seconds.
+    ready_since: float = 0.0
+    # Of its model. Only a frontend's report has them.
+    served_names: list[str] = []
+    max_model_len: int | None = None
     # Why the frontend lets the engine tokenize although it was asked to do that itself.
     tokenizer_fallback: str = ""
     # Why the frontend keeps work from this prefill worker or encoder, although it is ready.
@@ -60,6 +65,8 @@ class WorkerReport(Struct, rename="camel"):
 
 class FrontendReport(Struct, rename="camel"):
     workers: list[WorkerReport] = []
+    # The one that new requests get, of those that the ready workers have.
+    fingerprint: str = ""
     # This frontend's requests: at a worker, and waiting for one.
     running: int = 0
     queued: int = 0

@@ -34,6 +34,8 @@ class Job:
     max_tokens: int
     final_only: bool
     wants_text: bool
+    # With `final_only` and `chat_request`: respond with tokens as they come, and parse them at the finish.
+    progress: bool = False
     sent: Sequence[int] = ()
     native_sampling: dict[str, Any] = field(default_factory=dict)
     chat_request: bytes = b""
