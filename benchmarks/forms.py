@@ -25,7 +25,7 @@ STREAMS, TOKENS = 16, 2048
 async def outputs(model: Path, flags: list[str]) -> list[list[str]]:
     """Through vLLM's public `generate`, with each output serialized as the protocol has it."""
     from tokenyard_worker.bridge.compat import names as vllm
-    from tokenyard_worker.bridge.config import engine_config, parse_flags
+    from tokenyard_worker.bridge.compat.config import engine_config, parse_flags
 
     options = BridgeOptions(model=str(model))
     llm = vllm.AsyncLLM.from_vllm_config(engine_config(parse_flags(options, flags, None), options.listen))

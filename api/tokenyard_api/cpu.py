@@ -1,5 +1,7 @@
 """What vLLM needs on a machine without a GPU. The user's own variables and flags come later, and win."""
 
+import os
+
 # Switches on the platform plugin, `tokenyard_worker.cpu`.
 SWITCH = "TOKENYARD_CPU"
 
@@ -23,3 +25,7 @@ FLAGS = (
     "--max-num-seqs=8",
     f"--kv-cache-memory-bytes={512 * 2**20}",
 )
+
+
+def is_on() -> bool:
+    return os.environ.get(SWITCH) == "1"

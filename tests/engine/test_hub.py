@@ -18,7 +18,6 @@ from tests.support.cluster import SCRIPTS, run
 from tests.support.engines import MODEL, VLLM_ENVIRONMENT, VLLM_FLAGS, launch_bridge
 from tests.support.processes import Process, eventually, free_port
 from tokenyard_api.failures import EngineFailure
-from tokenyard_worker.bridge.hub import pin
 
 pytestmark = pytest.mark.vllm
 
@@ -75,7 +74,8 @@ def test_vllm_loads_the_pinned_commit_after_the_branch_has_moved(tmp_path, think
     other = "tokenyard/gated"
     program = f"""
 from tokenyard_api.options import BridgeOptions
-from tokenyard_worker.bridge import config, hub
+from tokenyard_worker.bridge import hub
+from tokenyard_worker.bridge.compat import config
 
 options, flags = BridgeOptions(model={MODEL!r}), [*{VLLM_FLAGS!r}, "--hf-config-path={other}"]
 args = config.parse_flags(options, flags, hub.find_model(options, flags))
@@ -100,6 +100,8 @@ print(model.revision.resolved, model.tokenizer_revision.resolved)
     ],
 )
 def test_another_repositorys_tokenizer_is_not_sought_at_the_models_commit(asked, given, expected):
+    from tokenyard_worker.bridge.compat.revisions import _pin_model as pin
+
     unset = dict.fromkeys(("tokenizer", "tokenizer_revision", "hf_config_path"))
     args = Namespace(**unset | given, model="org/model", revision=asked)
     pin(args, ResolvedRevision("c" * 40, asked))
@@ -107,6 +109,8 @@ def test_another_repositorys_tokenizer_is_not_sought_at_the_models_commit(asked,
 
 
 def test_a_revision_from_a_config_file_is_refused_and_not_overridden():
+    from tokenyard_worker.bridge.compat.revisions import _pin_model as pin
+
     with pytest.raises(EngineFailure, match="Set the revision v2 in the field"):
         pin(Namespace(revision="v2"), ResolvedRevision("c" * 40))
 

@@ -78,9 +78,24 @@ async def test_a_dead_engine_ends_the_call_after_its_last_tokens(upstream):
             "response_format",
         ),
         (Start(request=request(decoding={"json_object": True}), sent=[123]), "response_format"),
+        (Start(request=request(decoding={"presence_penalty": 1}), sent=[97]), "presence_penalty"),
+        (Start(request=request(decoding={"frequency_penalty": -1}), sent=[97]), "frequency_penalty"),
+        (Start(request=request(temperature=1, sampling={"seed": 0}), sent=[97]), "seed"),
+        (
+            Start(request=request(decoding={"bad_words_token_ids": [{"ids": [97, 98]}]}), sent=[97]),
+            "bad_words",
+        ),
+        (Start(request=request(stopping={"thinking_token_budget": 9}), sent=[97]), "thinking_token_budget"),
     ],
 )
 async def test_what_vllm_rs_would_ignore_is_refused(upstream, start, param):
     (output,) = Step.FromString(await (await late_reader(upstream, start)).receive()).outputs
     assert (output.error.code, output.error.param) == (StatusCode.UNIMPLEMENTED.value[0], param)
     assert upstream.replies == 0
+
+
+async def test_settings_that_work_the_same_on_a_longer_prompt_let_a_stream_continue(upstream):
+    harmless = request(4, temperature=0, sampling={"seed": 3}, decoding={"repetition_penalty": 1.2})
+    connection = await late_reader(upstream, Start(request=harmless, sent=[97]))
+    (output,) = Step.FromString(await connection.receive()).outputs
+    assert output.response.outputs.finish_info.num_output_tokens == 4

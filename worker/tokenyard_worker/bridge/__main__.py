@@ -21,7 +21,7 @@ def set_environment(options: BridgeOptions) -> None:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     # vLLM would hand out a large step in pieces, and each would be a message.
     os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
-    if options.preflight and os.environ.get(cpu.SWITCH) != "1":
+    if options.preflight and not cpu.is_on():
         # vLLM parses no flags until it has found a device.
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 
@@ -37,7 +37,8 @@ def end_children() -> None:
 def main() -> None:
     options, flags = BridgeOptions.parse_with_engine_args(sys.argv[1:])
     set_environment(options)
-    tail, failure = LogTail(), None
+    tail = LogTail()
+    failure = None
     logs.configure("bridge")
     # These lines explain no failure, and each would wake the tail's thread.
     logs.RequestLog.descriptor = tail.bypass

@@ -1,12 +1,11 @@
 """vLLM's `AsyncLLM`, as an `Engine`."""
 
-import argparse
 import asyncio
 import gc
 import multiprocessing
 import signal
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, suppress
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
@@ -17,21 +16,22 @@ from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.forwarding import METRICS
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.stubs.link_pb2 import EmbedInput, EmbedReply, HttpReply, HttpRequest, ModelCard
-from tokenyard_worker.bridge import card
 from tokenyard_worker.bridge.adapters import VllmAdapters
 from tokenyard_worker.bridge.app import admit, exchange
+from tokenyard_worker.bridge.compat import card
 from tokenyard_worker.bridge.compat import names as vllm
+from tokenyard_worker.bridge.compat.adapters import Registry
 from tokenyard_worker.bridge.compat.arrivals import once_arrived, watch_first_outputs
 from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
 from tokenyard_worker.bridge.compat.embedding import Embedder
 from tokenyard_worker.bridge.compat.errors import engine_died, from_exception
 from tokenyard_worker.bridge.compat.follower import Follower
+from tokenyard_worker.bridge.compat.launch import Launched
 from tokenyard_worker.bridge.compat.packed_ids import accept_packed_ids
 from tokenyard_worker.bridge.compat.samples import make_embedding_samples, make_samples
 from tokenyard_worker.bridge.compat.sampling import engine_input, request_arguments, sampling_params
 from tokenyard_worker.bridge.compat.statistics import Statistics
 from tokenyard_worker.bridge.compat.tap import Tap, tap_wanted
-from tokenyard_worker.bridge.load import LoadMeter
 from tokenyard_worker.server.engine import Job, Load, Sink
 from tokenyard_worker.server.host import in_background
 from tokenyard_worker.server.http import error_reply
@@ -41,13 +41,12 @@ HEALTH_SECONDS = 0.5
 
 
 class VllmEngine:
-    def __init__(
-        self, app: Any, options: BridgeOptions, tasks: Sequence[str], meter: LoadMeter, commit: str
-    ) -> None:
+    def __init__(self, app: Any, options: BridgeOptions, tasks: Sequence[str], launched: Launched) -> None:
         self._app, self._llm, self._renderer = app, app.state.engine_client, app.state.online_renderer
-        self._meter = meter
+        self._meter = launched.meter
         self._defaults = self._llm.model_config.get_diff_sampling_param()
-        self._adapters = VllmAdapters(app.state.openai_serving_models, self._llm.output_processor)
+        self._registry = Registry(app.state)
+        self._adapters = VllmAdapters(self._registry, launched.scratch)
         self._tap = Tap(self._llm.output_processor) if tap_wanted() else None
         self._count_steps = Statistics(self._llm.logger_manager).flush if self._tap else lambda: None
         if self._tap:
@@ -55,25 +54,22 @@ class VllmEngine:
             self._llm.renderer.get_eos_token_id = cache(self._llm.renderer.get_eos_token_id)
             accept_packed_ids(self._llm.renderer)
         self._embedder = Embedder(self._llm, lambda ids: in_background(self.abort(ids)))
-        self.commit = commit
-        self.card = card.model_card(app.state, options, commit)
-        self.capabilities = card.capabilities(app.state, options, tasks)
-        self.server_info = card.server_info(self._llm.vllm_config)
-        self.kv_event_sources = card.kv_event_sources(self._llm)
+        self.commit = launched.commit
+        described = card.describe(app.state, launched, options, tasks)
+        self.card, self.capabilities, self.server_info, self.kv_event_sources = described
         if self.capabilities.kv_transfer or self.capabilities.encoder_transfer:
             watch_first_outputs(self._llm)
 
     @classmethod
-    async def over(
-        cls, llm: Any, args: argparse.Namespace, options: BridgeOptions, meter: LoadMeter, commit: str
-    ) -> Self:
+    async def over(cls, launched: Launched, options: BridgeOptions) -> Self:
+        llm, args = launched.llm, launched.args
         await llm.reset_mm_cache()
         tasks = await llm.get_supported_tasks()
         app = vllm.build_app(args, tasks, llm.model_config)
         await vllm.init_app_state(llm, app.state, args, tasks)
         # vLLM's handler of engine errors tells the HTTP server to exit.
         app.state.server = SimpleNamespace(should_exit=False)
-        return cls(app, options, tasks, meter, commit)
+        return cls(app, options, tasks, launched)
 
     @property
     def adapters(self) -> VllmAdapters:
@@ -83,7 +79,7 @@ class VllmEngine:
 
     def load(self) -> Load:
         self._count_steps()
-        return self._meter.load(self._llm.get_num_unfinished_requests())
+        return self._meter.load()
 
     async def describe(self) -> ModelCard:
         described = ModelCard()
@@ -126,7 +122,7 @@ class VllmEngine:
         prompt = engine_input(job, params, self.capabilities.resume, keep_packed=self._tap is not None)
         arguments = request_arguments(job) | (chat.reasoning_gate() if chat else {})
         if job.request.lora_name:
-            arguments["lora_request"] = self._adapters.request_for(job.request.lora_name)
+            arguments["lora_request"] = self._registry.request_for(job.request.lora_name)
         collector = await self._llm.add_request(job.id, prompt, params, **arguments)
         follower = Follower(job, sink, answer, lambda: in_background(self.abort([job.id])))
         if self._tap:
@@ -164,9 +160,8 @@ class VllmEngine:
         # This logs vLLM's statistics, and freezes the heap so that collecting garbage stays quick.
         async with self._app.router.lifespan_context(self._app):
             gc.set_threshold(50_000)
-            with closing(self._adapters):
-                while not self._llm.errored:
-                    await self._pause()
+            while not self._llm.errored:
+                await self._pause()
         signals = [
             signal.Signals(-core.exitcode).name for core in cores if core.exitcode and core.exitcode < 0
         ]

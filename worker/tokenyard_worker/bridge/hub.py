@@ -2,16 +2,32 @@
 
 import argparse
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx2
+from filelock import FileLock
 from grpc import StatusCode
-from huggingface_hub import HfApi, ResolvedRevision, constants, errors, snapshot_download
+from huggingface_hub import HfApi, ResolvedRevision, constants, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.file_download import repo_folder_name
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.failures import EngineFailure, Reason
 from tokenyard_api.options import BridgeOptions
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HUB_ERRORS = (
+    errors.HfHubHTTPError,
+    errors.LocalEntryNotFoundError,
+    errors.FileMetadataError,
+    errors.RevisionResolutionError,
+    httpx2.TransportError,
+)
+# Some network volumes grant every lock, so a download also counts as alive while its file grows.
+_ABANDONED_SECONDS = 10
 
 
 def find_model(options: BridgeOptions, flags: Sequence[str]) -> ResolvedRevision | None:
@@ -27,74 +43,103 @@ def find_model(options: BridgeOptions, flags: Sequence[str]) -> ResolvedRevision
     given, _ = parser.parse_known_args(flags)
     revision = os.environ.get("TOKENYARD_COMMIT") or given.revision
     try:
-        commit = _commit(HfApi(token=given.hf_token), model, revision, "config.json")
+        commit = find_commit(model, revision, given.hf_token)
     except errors.HFValidationError:
         # vLLM knows further forms of names.
         return None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        raise _failure(error, model, revision) from None
     return ResolvedRevision(resolved=commit, initial=given.revision, repo_id=model, repo_type="model")
-
-
-def pin(args: argparse.Namespace, revision: ResolvedRevision) -> None:
-    """Makes vLLM load that commit. It would take a ResolvedRevision for its text, and resolve that anew."""
-    asked = args.revision or None
-    if asked != (revision.initial or None):
-        raise EngineFailure(Reason.BAD_ENGINE_FLAG, f"Set the revision {asked} in the field `revision`.")
-    args.revision = revision.resolved
-    # vLLM looks for the model's revision in these repositories too, which do not have its commit.
-    if args.tokenizer and not args.tokenizer_revision:
-        args.tokenizer_revision = revision.resolved if args.tokenizer == args.model else str(revision)
-    if (other := args.hf_config_path) and other != args.model and not Path(other).exists():
-        commit = _commit(HfApi(token=args.hf_token), other, asked, "config.json")
-        args.hf_config_path = snapshot_download(
-            other, revision=commit, allow_patterns=["*.json", "*.py"], token=args.hf_token
-        )
 
 
 def find_adapter(source: str) -> str:
     """The folder of a path, or of NAME[@REVISION] on the hub."""
-    folder, (name, _, revision) = source, source.partition("@")
+    folder = source
     if not (source.startswith("/") or Path(source).exists()):
+        name, _, revision = source.partition("@")
         try:
-            commit = _commit(HfApi(), name, revision or None, "adapter_config.json")
-            folder = snapshot_download(name, revision=commit, allow_patterns="adapter_*")
+            commit = find_commit(name, revision or None, None, "adapter_config.json")
+            remove_abandoned_downloads(name)
+            with blaming_hub(name, revision):
+                folder = HfApi().snapshot_download(name, revision=commit, allow_patterns="adapter_*")
+        except EngineFailure as failure:
+            raise WorkerError(StatusCode.NOT_FOUND, failure.line) from None
         except (OSError, ValueError) as error:
-            raise WorkerError(StatusCode.NOT_FOUND, _failure(error, name, revision).line) from None
+            raise WorkerError(StatusCode.NOT_FOUND, f"Cannot download {name}: {error}") from None
     if not Path(folder, "adapter_config.json").is_file():
         raise WorkerError(StatusCode.NOT_FOUND, f"There is no adapter_config.json in {source}.")
     return folder
 
 
-def downloaded_bytes(model: str, download_dir: str | None) -> int:
-    blobs = Path(download_dir or constants.HF_HUB_CACHE, "models--" + model.replace("/", "--"), "blobs")
+def find_commit(
+    repository: str, revision: str | None, token: str | bool | None, file: str = "config.json"
+) -> str:
+    """Only asking for a file shows what can be loaded.
+
+    Anyone may look a gated model up, and a mirror's look-up may name a commit that it lacks.
+    """
+    hub = HfApi(token=token)
+    with blaming_hub(repository, revision):
+        try:
+            if not (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(revision or "")):
+                # After any error, the download would fall back on whichever commit the cache saw last.
+                url = hf_hub_url(repository, file, revision=revision)
+                get_hf_file_metadata(url, token=token, retry_on_errors=True)
+            return Path(hub.hf_hub_download(repository, file, revision=revision)).parent.name
+        except errors.RemoteEntryNotFoundError:
+            return str(hub.model_info(repository, revision=revision).sha)
+
+
+@contextmanager
+def blaming_hub(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except _HUB_ERRORS as error:
+        raise _failure(error, repository, revision) from None
+
+
+def downloaded_bytes(repository: str, cache: str | None) -> int:
     total = 0
-    for blob in blobs.glob("*"):
+    for blob in _blobs(repository, cache).glob("*"):
         # A file is renamed when it is complete.
         with suppress(FileNotFoundError):
             total += blob.stat().st_size
     return total
 
 
-def _commit(hub: HfApi, model: str, revision: str | None, file: str) -> str:
-    """Only fetching a file shows what can be loaded.
+def remove_abandoned_downloads(repository: str, cache: str | None = None) -> None:
+    """The hub's client never resumes what a killed process has left. Other pods may share the cache."""
+    blobs = _blobs(repository, cache)
+    locks = blobs.parent.with_name(".locks") / blobs.parent.name
+    for partial in blobs.glob("*.incomplete"):
+        etag = partial.name.partition(".")[0]
+        # Its download holds the lock, or it has just been completed.
+        with suppress(OSError), FileLock(locks / f"{etag}.lock", blocking=False):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                partial.unlink()
 
-    Anyone may look a gated model up, and a mirror's look-up may name a commit that it lacks.
-    """
-    try:
-        return Path(hub.hf_hub_download(model, file, revision=revision)).parent.name
-    except errors.RemoteEntryNotFoundError:
-        return str(hub.resolve_revision(model, revision=revision).resolved)
+
+def _blobs(repository: str, cache: str | None) -> Path:
+    folder = repo_folder_name(repo_id=repository, repo_type="model")
+    return Path(cache or constants.HF_HUB_CACHE, folder, "blobs")
 
 
-def _failure(error: Exception, model: str, revision: str | None) -> EngineFailure:
-    if isinstance(error, errors.GatedRepoError):
-        line = f"{model} is gated, and there is no Hugging Face token that has been granted access to it."
+def _failure(error: BaseException, repository: str, revision: str | None) -> EngineFailure:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    # A fine-grained token without the right to read gated models gets a plain 403.
+    if isinstance(error, errors.GatedRepoError) or status == 403:
+        line = (
+            f"{repository} is gated, and there is no Hugging Face token that has been granted access to it."
+        )
         return EngineFailure(Reason.MODEL_GATED, line)
     if isinstance(error, errors.RevisionNotFoundError):
-        line = f"{model} has no revision {revision}."
-    elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 404):
-        line = f"{model} does not exist on the hub, or it is private and there is no valid token for it."
-    else:
-        line = f"{model} is not in the cache, and the hub did not give it: {error.__cause__ or error}"
-    return EngineFailure(Reason.MODEL_NOT_FOUND, line)
+        return EngineFailure(Reason.MODEL_NOT_FOUND, f"{repository} has no revision {revision}.")
+    if status in (401, 404):
+        line = f"{repository} does not exist on the hub, or it is private and there is no valid token for it."
+        return EngineFailure(Reason.MODEL_NOT_FOUND, line)
+    if constants.HF_HUB_OFFLINE:
+        return EngineFailure(
+            Reason.MODEL_NOT_FOUND, f"{repository} is not cached, and HF_HUB_OFFLINE is set."
+        )
+    advice = "A cached copy is used only for a commit, or with HF_HUB_OFFLINE=1."
+    return EngineFailure(Reason.HUB_UNAVAILABLE, f"The hub did not give {repository}. {advice} {error}")

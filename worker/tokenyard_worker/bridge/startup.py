@@ -9,58 +9,89 @@ import importlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
+from tokenyard_api.failures import EngineFailure, Reason
 from tokenyard_api.options import BridgeOptions
-from tokenyard_worker.bridge.hub import downloaded_bytes, find_model
+from tokenyard_worker.bridge import hub
+from tokenyard_worker.bridge.memlock import log_memlock_limit
+from tokenyard_worker.bridge.scratch import scratch_folder
+from tokenyard_worker.identity import Identity
 from tokenyard_worker.server.engine import Engine
+from tokenyard_worker.weights import model_digest
+
+if TYPE_CHECKING:
+    from tokenyard_worker.bridge.compat.config import Flags
+    from tokenyard_worker.bridge.compat.launch import Launcher
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 PROGRESS_SECONDS = 5
 # Not the loop's own executor, which the loop waits for when it is told to stop.
 _thread = ThreadPoolExecutor(1)
 
 
-def preflight(options: BridgeOptions, flags: Sequence[str]) -> None:
-    revision = find_model(options, flags)
-    from tokenyard_worker.bridge.config import check_model, parse_flags
+def preflight(options: BridgeOptions, words: Sequence[str]) -> None:
+    revision = hub.find_model(options, words)
+    from tokenyard_worker.bridge.compat.config import parse_flags
+    from tokenyard_worker.bridge.compat.preflight import check
 
-    check_model(parse_flags(options, flags, revision))
+    check(parse_flags(options, words, revision), options.listen)
 
 
 async def start(
-    options: BridgeOptions, flags: Sequence[str], cleanup: ExitStack, report: Callable[[str], None]
+    options: BridgeOptions, words: Sequence[str], cleanup: ExitStack, report: Callable[[str], None]
 ) -> Engine:
-    def step(name: str, work: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
+    def step(name: str, work: Callable[[*Arguments], Result], *given: *Arguments) -> asyncio.Future[Result]:
         report(name)
-        return asyncio.wrap_future(_thread.submit(work, *arguments))
+        return asyncio.wrap_future(_thread.submit(work, *given))
 
-    revision = await step("finding the model", find_model, options, flags)
+    log_memlock_limit()
+    scratch = cleanup.enter_context(scratch_folder())
+    revision = await step("finding the model", hub.find_model, options, words)
     await step("importing vLLM", importlib.import_module, "tokenyard_worker.bridge.engine")
-    from tokenyard_worker.bridge.compat import names as vllm
-    from tokenyard_worker.bridge.config import engine_config, parse_flags
+    from tokenyard_worker.bridge.compat.config import parse_flags
+    from tokenyard_worker.bridge.compat.launch import Launcher
     from tokenyard_worker.bridge.engine import VllmEngine
-    from tokenyard_worker.bridge.load import LoadMeter
 
-    args = await step("reading the flags", parse_flags, options, flags, revision)
-    config = await step("reading the model's configuration", engine_config, args, options.listen)
-    if revision and config.parallel_config.data_parallel_size_local:
-        loader = vllm.get_model_loader(config.load_config)
-        download = step("downloading the weights", loader.download_model, config.model_config)
+    flags = await step("reading the flags", parse_flags, options, words, revision)
+    weights = await step("identifying the weights", _identify_weights, flags)
+    identity = Identity.of(weights, flags.changed)
+    launcher = await step("reading the model's configuration", Launcher, flags, options.listen)
+
+    if flags.commit and launcher.loads_weights_here:
+        download = step("downloading the weights", _download, launcher, flags)
         while not (await asyncio.wait([download], timeout=PROGRESS_SECONDS))[0]:
-            size = downloaded_bytes(args.model, args.download_dir)
+            size = hub.downloaded_bytes(flags.model, flags.download_dir)
             report(f"downloading the weights: {size / 1e9:.1f} GB so far")
         download.result()
-    meter = LoadMeter()
-    launch = partial(
-        vllm.AsyncLLM.from_vllm_config,
-        usage_context=vllm.UsageContext.OPENAI_API_SERVER,
-        stat_loggers=[meter.logger_for],
-        enable_log_requests=args.enable_log_requests,
-        aggregate_engine_logging=args.aggregate_engine_logging,
-        disable_log_stats=args.disable_log_stats,
-    )
-    llm = await step("loading the model", launch, config)
-    cleanup.callback(llm.shutdown)
+
+    commit = revision.resolved if revision else ""
+    launched = await step("loading the model", launcher.launch, identity, commit, scratch)
+    cleanup.callback(launched.shut_down)
+    # Otherwise the engine could hold parts of two models, or one that its fingerprint does not name.
+    if await step("checking the weights", _identify_weights, flags) != weights:
+        raise EngineFailure(
+            Reason.ENGINE_CRASHED, f"The files of {flags.model} changed while they were loaded."
+        )
+
     report("preparing vLLM's handlers")
-    return await VllmEngine.over(llm, args, options, meter, revision.resolved if revision else "")
+    return await VllmEngine.over(launched, options)
+
+
+def _identify_weights(flags: "Flags") -> str:
+    from tokenyard_worker.bridge.compat.stores import store_digest
+
+    if flags.commit:
+        return flags.commit
+    if flags.model.startswith("s3://"):
+        return store_digest(flags.model)
+    return model_digest(Path(flags.model))
+
+
+def _download(launcher: "Launcher", flags: "Flags") -> None:
+    hub.remove_abandoned_downloads(flags.model, flags.download_dir)
+    with hub.blaming_hub(flags.model, flags.commit):
+        launcher.download_weights()

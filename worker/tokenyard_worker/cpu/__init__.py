@@ -4,10 +4,8 @@ The scheduler and the model runner are vLLM's own, and plain PyTorch stands in f
 vLLM loads every installed plugin, so this one does nothing unless it is switched on.
 """
 
-import os
-
-from tokenyard_api.cpu import SWITCH
+from tokenyard_api import cpu
 
 
 def register() -> str | None:
-    return "tokenyard_worker.cpu.platform.TorchCpuPlatform" if os.environ.get(SWITCH) == "1" else None
+    return "tokenyard_worker.cpu.platform.TorchCpuPlatform" if cpu.is_on() else None

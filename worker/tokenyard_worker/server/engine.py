@@ -76,6 +76,7 @@ class Load(NamedTuple):
     running: int
     waiting: int
     steps: int
+    silent_ranks: int = 0
 
 
 class Adapters(Protocol):

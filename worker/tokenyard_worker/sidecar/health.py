@@ -58,14 +58,16 @@ class Health:
         if before and before.ready and before.instance != seen.activity.instance:
             self._begin_again()
         if not (before and self.ready) or before.steps != seen.activity.steps:
-            self.progressed()
+            self._last_progress = self._clock()
         if seen.activity.ready:
             self._previous_failure = ""
         self.seen, self._last_answer = seen, self._clock()
         self.container_runs()
 
     def progressed(self) -> None:
-        self._last_progress = self._clock()
+        """A probe was answered. That says nothing of a data-parallel rank that is silent."""
+        if not (self.seen and self.seen.activity.silent_ranks):
+            self._last_progress = self._clock()
 
     def container_runs(self) -> None:
         now = self._clock()

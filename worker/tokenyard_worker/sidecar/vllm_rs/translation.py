@@ -12,6 +12,7 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateRequest, GenerateResponse, ResponseOptions
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 from tokenyard_api.stubs.link_pb2 import Commands, Output, Start, Step
+from tokenyard_worker.resuming import lost_by_appending
 from tokenyard_worker.sidecar.engine import engine_lost, failed_output
 
 # Seconds for the rest of an engine step to arrive after its first reply.
@@ -50,9 +51,9 @@ def _request_for(start: Start, priority: bool) -> GenerateRequest:
 
 
 def _continue_after(request: GenerateRequest, sent: list[int]) -> None:
-    decoding, stopping = request.decoding, request.stopping
-    if decoding.structured_output.WhichOneof("kind") or decoding.WhichOneof("legacy_structured_output"):
-        raise _unsupported("structured output cannot continue on another worker", "response_format")
+    if lost := lost_by_appending(request):
+        raise _unsupported(f"{lost.what} cannot continue on another worker", lost.param)
+    stopping = request.stopping
     request.token_ids.ids.extend(sent)
     stopping.max_new_tokens = max(0, stopping.max_new_tokens - len(sent))
     stopping.min_new_tokens = max(0, stopping.min_new_tokens - len(sent))

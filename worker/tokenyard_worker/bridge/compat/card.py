@@ -3,18 +3,22 @@
 import argparse
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+from vllm.envs import environment_variables
+from vllm.renderers.chat_utils import get_tool_call_id_type
+from vllm.renderers.hf import HfRenderer, resolve_chat_template, resolve_chat_template_content_format
+from vllm.version import __version__
 
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.stubs import PROTO_VERSION
 from tokenyard_api.stubs.control_pb2 import KvEventSource, ParallelismInfo, RlCapabilities, ServerInfo
 from tokenyard_api.stubs.link_pb2 import Capabilities, ModelCard
-from tokenyard_worker.bridge.compat import names as vllm
-from tokenyard_worker.bridge.config import RESUMING_SCHEDULERS
+from tokenyard_worker.bridge.compat.config import RESUMING_SCHEDULERS
+from tokenyard_worker.bridge.compat.launch import Launched
+from tokenyard_worker.identity import Identity
 from tokenyard_worker.server.embeddings import input_form
-from tokenyard_worker.server.engine import fingerprint
 
 # The flags that shape replies: those that the card carries, and those that only vLLM's handlers honour.
 CARRIED_FLAGS = (
@@ -27,9 +31,27 @@ HANDLER_FLAGS = (
 )
 
 
-def model_card(state: Any, options: BridgeOptions, commit: str) -> ModelCard:
+class Description(NamedTuple):
+    card: ModelCard
+    capabilities: Capabilities
+    server_info: ServerInfo
+    kv_event_sources: list[KvEventSource]
+
+
+def describe(state: Any, launched: Launched, options: BridgeOptions, tasks: Sequence[str]) -> Description:
     """`state` is that of vLLM's HTTP application."""
-    args, renderer, config = state.args, state.online_renderer, state.vllm_config.model_config
+    return Description(
+        _model_card(state, options, launched.identity),
+        _capabilities(state, options, tasks),
+        _server_info(launched.llm.vllm_config),
+        _kv_event_sources(launched.llm),
+    )
+
+
+def _model_card(state: Any, options: BridgeOptions, identity: Identity) -> ModelCard:
+    args = state.args
+    renderer = state.online_renderer
+    config = state.vllm_config.model_config
     card = ModelCard(
         model=options.model,
         served_names=args.served_model_name,
@@ -40,7 +62,7 @@ def model_card(state: Any, options: BridgeOptions, commit: str) -> ModelCard:
     )
     settings = {name: getattr(args, name) for name in CARRIED_FLAGS} | {
         "max_logprobs": config.max_logprobs,
-        "max_stop_strings": vllm.environment_variables["VLLM_MAX_STOP_STRINGS"](),
+        "max_stop_strings": environment_variables["VLLM_MAX_STOP_STRINGS"](),
     }
     if _renders_plainly(renderer):
         _add_rendering(card, renderer)
@@ -48,22 +70,23 @@ def model_card(state: Any, options: BridgeOptions, commit: str) -> ModelCard:
         settings["do_lower_case"] = bool(renderer.renderer.default_cmpl_tok_params.do_lower_case)
     chat = getattr(state, "openai_serving_chat", None)
     settings["override_max_tokens"] = chat and chat.override_max_tokens
-    card.fingerprint = fingerprint(
-        card, commit, _json(settings).decode(), args.tool_call_parser, args.reasoning_parser
+    card.fingerprint = identity.fingerprint(
+        card, _json(settings).decode(), args.tool_call_parser, args.reasoning_parser
     )
     # This one differs with the hardware, between workers that can well stand in for each other.
     card.server_settings = _json(settings | {"system_fingerprint": chat and chat.system_fingerprint})
     return card
 
 
-def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Capabilities:
-    args, config = state.args, state.vllm_config
+def _capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Capabilities:
+    args = state.args
+    config = state.vllm_config
     scores = (
         "embed" in tasks
         or "token_embed" in tasks
         or ("classify" in tasks and config.model_config.hf_config.num_labels == 1)
     )
-    build = f"vLLM {vllm.__version__}, {config.model_config.dtype}"
+    build = f"vLLM {__version__}, {config.model_config.dtype}"
     cache = f"{build}, KV cache {config.cache_config.cache_dtype}"
     embeds = getattr(state, "serving_embedding", None) and not _why_handlers_answer(
         args, state.online_renderer
@@ -84,10 +107,12 @@ def capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> Ca
     )
 
 
-def server_info(config: Any) -> ServerInfo:
-    parallel, cache, scheduling = config.parallel_config, config.cache_config, config.scheduler_config
+def _server_info(config: Any) -> ServerInfo:
+    parallel = config.parallel_config
+    cache = config.cache_config
+    scheduling = config.scheduler_config
     return ServerInfo(
-        engine_version=vllm.__version__,
+        engine_version=__version__,
         api_version="vllm",
         proto_version=PROTO_VERSION,
         instance_id=uuid.uuid4().hex,
@@ -105,7 +130,7 @@ def server_info(config: Any) -> ServerInfo:
     )
 
 
-def kv_event_sources(llm: Any) -> list[KvEventSource]:
+def _kv_event_sources(llm: Any) -> list[KvEventSource]:
     copied = ("endpoint", "topic", "replay_endpoint", "buffer_steps", "hwm", "max_queue_size")
     return [
         KvEventSource(
@@ -126,7 +151,7 @@ def _json(value: object) -> bytes:
 
 def _renders_plainly(renderer: Any) -> bool:
     return (
-        type(renderer.renderer) is vllm.HfRenderer
+        type(renderer.renderer) is HfRenderer
         and hasattr(renderer.renderer.tokenizer, "backend_tokenizer")
         and not renderer.use_harmony
         and not renderer.model_config.is_encoder_decoder
@@ -147,24 +172,26 @@ def _why_handlers_answer(args: argparse.Namespace, renderer: Any) -> str:
         return "this model's multimodal processor prepares its texts too"
     if not _renders_plainly(renderer):
         return "vLLM renders this model's prompts with code of its own"
-    if renderer.parser and vllm.get_tool_call_id_type(renderer.model_config) != "random":
+    if renderer.parser and get_tool_call_id_type(renderer.model_config) != "random":
         return "this model numbers its tool calls from the messages, which the link does not carry"
     flags = ["--" + name.replace("_", "-") for name in HANDLER_FLAGS if getattr(args, name)]
     return f"only vLLM's own handlers honour {', '.join(flags)}" if flags else ""
 
 
 def _add_rendering(card: ModelCard, renderer: Any) -> None:
-    tokenizer, given, config = renderer.renderer.tokenizer, renderer.chat_template, renderer.model_config
+    tokenizer = renderer.renderer.tokenizer
+    given = renderer.chat_template
+    config = renderer.model_config
     # A tokenizer's JSON also holds the truncation and padding of its last call.
     source = msgspec.json.decode(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     card.tokenizer = msgspec.json.encode(source)
-    default = vllm.resolve_chat_template(tokenizer, given, None, model_config=config)
-    tool_use = vllm.resolve_chat_template(tokenizer, given, [{}], model_config=config)
+    default = resolve_chat_template(tokenizer, given, None, model_config=config)
+    tool_use = resolve_chat_template(tokenizer, given, [{}], model_config=config)
     if default:
         card.chat_templates["default"] = default
     if tool_use and tool_use != default:
         card.chat_templates["tool_use"] = tool_use
-    card.content_format = vllm.resolve_chat_template_content_format(
+    card.content_format = resolve_chat_template_content_format(
         given, None, renderer.chat_template_content_format, tokenizer, model_config=config
     )
     card.template_variables = msgspec.json.encode(

@@ -1,0 +1,219 @@
+"""From our options and the user's flags to vLLM's configuration, as `vllm serve` would get there."""
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from huggingface_hub import ResolvedRevision
+from pydantic import ValidationError
+from vllm.config import KVEventsConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common import cli_args
+from vllm.logger import configure_logging_from_args
+from vllm.parser import ParserManager
+from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from tokenyard_api import cpu
+from tokenyard_api.failures import EngineFailure, Reason, explain
+from tokenyard_api.options import BridgeOptions
+from tokenyard_api.pipes import address_beside
+from tokenyard_worker.bridge.compat.revisions import pin
+from tokenyard_worker.bridge.ranks import Parallelism
+from tokenyard_worker.weights import adapter_files, files_digest
+
+# By whether the engine schedules asynchronously.
+RESUMING_SCHEDULERS = {
+    False: "tokenyard_worker.bridge.compat.scheduler.ResumingScheduler",
+    True: "tokenyard_worker.bridge.compat.scheduler.AsyncResumingScheduler",
+}
+# These set up the listeners of `vllm serve`, which the bridge does not open.
+_LISTENER_FLAGS = (
+    *("host", "port", "uds", "root_path", "api_key", "allowed_origins", "allow_credentials"),
+    *("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "grpc", "grpc_port", "headless", "api_server_count"),
+)
+_FIELDS_INSTEAD = {
+    "allowed_origins": "frontend.allowedOrigins",
+    "root_path": "frontend.pathPrefix",
+    "api_key": "credentials.apiKeys",
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """vLLM's parsed flags. Only this package looks into `args`."""
+
+    args: argparse.Namespace
+    # Those that differ from their defaults.
+    changed: dict[str, object]
+    # Where the weights are, and their commit if that is the hub.
+    model: str
+    commit: str
+    download_dir: str | None
+
+
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        raise EngineFailure(Reason.BAD_ENGINE_FLAG, message)
+
+
+@contextmanager
+def blaming_flags() -> Iterator[None]:
+    """vLLM refuses a configuration with whichever exception comes to hand."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AssertionError, NotImplementedError) as error:
+        message = str(error.args[0]) if isinstance(error, KeyError) else str(error)
+        if isinstance(error, ValidationError):
+            message = "; ".join(" ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
+        reason, line = explain(" ".join(message.split()) or type(error).__name__)
+        if reason is Reason.ENGINE_CRASHED:
+            reason = Reason.BAD_ENGINE_FLAG
+        raise EngineFailure(reason, line) from error
+
+
+def parse_flags(options: BridgeOptions, words: Sequence[str], revision: ResolvedRevision | None) -> Flags:
+    parser = cli_args.make_arg_parser(_Parser(prog="vllm serve"))
+    # As defaults, ours also give way to a file that the user names with --config.
+    parser.set_defaults(**_defaults(options), tensor_parallel_size=None, language_model_only=None)
+    if options.preflight:
+        # Its choices depend on the device, which a preflight lacks.
+        parser._option_string_actions["--mm-processor-device"].choices = None
+    with blaming_flags():
+        args: argparse.Namespace = parser.parse_args(list(words))
+        _refuse_unusable(args, parser)
+        changed = _changed(args, parser)
+        commit = pin(args, revision)
+        _fit_to_gpus(args, options)
+        if args.language_model_only is None:
+            args.language_model_only = _serves_only_text(args, options)
+        args.enable_auto_tool_choice |= options.tool_parser is not None
+        configure_logging_from_args(args)
+        cli_args.validate_parsed_serve_args(args)
+        cli_args.init_parser_plugin(args)
+        args.structured_outputs_config.reasoning_parser = (
+            args.reasoning_parser or args.structured_outputs_config.reasoning_parser
+        )
+        cli_args.validate_api_server_args(args)
+    if args.hf_config_path:
+        # A repository's name has become the folder of a commit.
+        changed["hf_config_path"] = args.hf_config_path
+    return Flags(args, changed, args.model, commit, args.download_dir)
+
+
+def engine_config(flags: Flags, listen: str) -> Any:
+    with blaming_flags():
+        config = engine_args(flags).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        check_parsers(flags, config.model_config)
+    # Only now is it known how the engine schedules, and whether the model brings a scheduler of its own.
+    scheduling = config.scheduler_config
+    if not scheduling.scheduler_cls:
+        scheduling.scheduler_cls = RESUMING_SCHEDULERS[bool(scheduling.async_scheduling)]
+    caches = config.cache_config.enable_prefix_caching and config.model_config.runner_type == "generate"
+    if caches and config.kv_events_config is None and config.parallel_config.data_parallel_size == 1:
+        config.kv_events_config = KVEventsConfig(
+            enable_kv_cache_events=True, publisher="zmq", endpoint=f"ipc://{address_beside(listen, 'kv')}"
+        )
+    return config
+
+
+def engine_args(flags: Flags) -> Any:
+    arguments = AsyncEngineArgs.from_cli_args(flags.args)
+    cli_args.propagate_flash_late_interaction(flags.args, arguments)
+    return arguments
+
+
+def check_parsers(flags: Flags, model_config: Any) -> None:
+    """A parser may need tokens that the model lacks, which vLLM finds out only after loading it."""
+    args = flags.args
+    if args.tool_call_parser or args.reasoning_parser:
+        ParserManager.get_parser(
+            tool_parser_name=args.tool_call_parser,
+            reasoning_parser_name=args.reasoning_parser,
+            enable_auto_tools=args.enable_auto_tool_choice,
+            model_name=model_config.model,
+            is_harmony=model_config.hf_config.model_type == "gpt_oss",
+            tokenizer=cached_tokenizer_from_config(model_config),
+        )
+
+
+def _defaults(options: BridgeOptions) -> dict[str, object]:
+    wanted = {
+        "model": options.model,
+        "revision": options.revision,
+        "served_model_name": [options.served_name or options.model],
+        "runner": options.task != "generate" and "pooling",
+        "scheduling_policy": "priority",
+        "enable_scale_out": options.native_generate,
+        "enable_lora": options.lora,
+        "tool_call_parser": options.tool_parser,
+        "reasoning_parser": options.reasoning_parser,
+        # An empty list would let vLLM fetch from any host.
+        "allowed_media_domains": ["none.invalid"],
+    }
+    return {name: value for name, value in wanted.items() if value}
+
+
+def _refuse_unusable(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if args.model_tag or args.model != parser.get_default("model"):
+        parser.error(f"unrecognized arguments: {args.model_tag or '--model'} (the model is not a flag here)")
+    for name in _LISTENER_FLAGS:
+        if getattr(args, name) != parser.get_default(name):
+            advice = f" Use {_FIELDS_INSTEAD[name]}." if name in _FIELDS_INSTEAD else ""
+            flag = "--" + name.replace("_", "-")
+            parser.error(f"{flag} would have no effect: clients talk to the frontend.{advice}")
+    if os.environ.get("VLLM_API_KEY"):
+        parser.error("$VLLM_API_KEY would lock the frontend out. Use credentials.apiKeys.")
+
+
+def _changed(args: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str, object]:
+    """A copy, because vLLM writes into the values as it resolves them."""
+    changed = {name: deepcopy(v) for name, v in vars(args).items() if v != parser.get_default(name)}
+    if args.lora_modules:
+        changed["lora_modules"] = [
+            (each.name, each.path, files_digest(Path(each.path), adapter_files(Path(each.path))))
+            for each in args.lora_modules
+        ]
+    return changed
+
+
+def _fit_to_gpus(args: argparse.Namespace, options: BridgeOptions) -> None:
+    # With several nodes or a balancer outside, the ranks of data parallelism are not all in this pod.
+    if args.data_parallel_external_lb or args.data_parallel_rank is not None:
+        data = 1 if args.nnodes == 1 else args.data_parallel_size
+    elif args.nnodes == 1:
+        data = args.data_parallel_size_local or args.data_parallel_size
+    else:
+        data = args.data_parallel_size
+    parallelism = Parallelism(
+        tensor=args.tensor_parallel_size,
+        pipeline=max(1, args.pipeline_parallel_size),
+        prefill_context=max(1, args.prefill_context_parallel_size),
+        data=max(1, data),
+    )
+    gpus = options.gpus * max(1, args.nnodes)
+    if args.tensor_parallel_size is None:
+        args.tensor_parallel_size = parallelism.tensor_size(gpus)
+    # A CPU takes any number of ranks, and Ray finds GPUs elsewhere.
+    if cpu.is_on() or "ray" in (args.distributed_executor_backend, args.data_parallel_backend):
+        return
+    visible = current_platform.device_count() if current_platform.is_cuda_alike() else 0
+    parallelism.check(gpus, available=max(gpus, visible * args.nnodes))
+
+
+def _serves_only_text(args: argparse.Namespace, options: BridgeOptions) -> bool:
+    """Then a vision tower need not be loaded. A pooling model's processor may prepare its texts too."""
+    needs_tower = (
+        args.mm_encoder_only
+        or args.ec_transfer_config
+        or args.default_mm_loras
+        or args.compilation_config.cudagraph_mm_encoder
+    )
+    return options.task == "generate" and not options.multimodal and not needs_tower

@@ -1,0 +1,60 @@
+"""How busy the engine is, from the statistics that vLLM hands to its loggers after every step.
+
+With data parallelism, the steps of the other ranks would hide one that hangs. So each rank is asked a trivial
+question, which its core answers between two steps, and the count moves on only when all have answered.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from tokenyard_worker.server.engine import Load
+
+
+class LoadMeter(StatLoggerBase):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._llm: Any = None
+        # By rank.
+        self._running: dict[int, int] = {}
+        self._steps = 0
+        self._reported_steps = 0
+        self._roll_call: list[asyncio.Task[None]] = []
+
+    def logger_for(self, config: Any, engine_index: int) -> "LoadMeter":
+        """One meter serves all data-parallel ranks."""
+        return self
+
+    def watch(self, llm: Any) -> None:
+        self._llm = llm
+
+    def record(
+        self, scheduler_stats: Any, iteration_stats: Any, mm_cache_stats: Any = None, engine_idx: int = 0
+    ) -> None:
+        self._steps += 1
+        if scheduler_stats is not None:
+            self._running[engine_idx] = scheduler_stats.num_running_reqs
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+    def load(self) -> Load:
+        """The scheduler's count is as old as its last step. That of unfinished requests is exact."""
+        unfinished = self._llm.get_num_unfinished_requests()
+        running = min(sum(self._running.values()), unfinished)
+        silent = sum(not answer.done() for answer in self._roll_call)
+        if not silent:
+            self._reported_steps = self._steps
+            self._call_roll()
+        return Load(running, unfinished - running, self._reported_steps, silent)
+
+    def _call_roll(self) -> None:
+        cores = self._llm.engine_core.core_engines
+        if len(cores) > 1:
+            self._roll_call = [asyncio.create_task(self._ask(core)) for core in cores]
+
+    async def _ask(self, core: bytes) -> None:
+        with suppress(EngineDeadError):
+            await self._llm.engine_core._call_utility_async("is_scheduler_paused", engine=core)
