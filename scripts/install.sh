@@ -18,4 +18,4 @@ install() { .venv/bin/uv pip install --quiet --reinstall-package tokenyard "$@";
 echo "Installing into .venv. On Linux that includes vLLM: about 10 GB, and some minutes the first time."
 install --python .venv --editable '.[all,dev]'
 [ -d .venv/light ] || .venv/bin/uv venv --quiet --python .venv/bin/python .venv/light
-install --python .venv/light --editable '.[light]' pytest pytest-asyncio pytest-timeout hypothesis httpx psutil
+install --python .venv/light --editable '.[light]' pytest pytest-asyncio pytest-timeout hypothesis psutil

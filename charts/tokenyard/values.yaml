@@ -40,6 +40,8 @@ allow:
   privileged: false
   # ServiceAccounts that pods may run as, with their tokens.
   serviceAccounts: []
+# The default of `frontend.allowFrom`: who alone may connect to each API, as in a NetworkPolicy.
+allowFrom: []
 # Prometheus and Grafana.
 monitoring:
   # Namespaces whose pods may read metrics, such as that of Prometheus.

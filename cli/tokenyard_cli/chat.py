@@ -3,14 +3,16 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
+
+import httpx
+from httpx_sse import EventSource
 
 from tokenyard_cli.errors import Failure, Unreachable
 from tokenyard_cli.terminal import err, note, printable
-from tokenyard_cli.web import open_url
+from tokenyard_cli.web import client
 
 
 @dataclass
@@ -54,37 +56,47 @@ class Conversation:
     def _stream(self, messages: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
         self.model = self.model or self._first_model()
         request = {"model": self.model, "messages": messages, "stream": True, **self.sampling}
-        for line in self._lines("/v1/chat/completions", json.dumps(request).encode()):
-            if not line.startswith(b"data:"):
-                continue
-            if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
-                return
-            event = json.loads(data)
-            if "error" in event:
-                raise Failure(f"\nThe answer failed: {event['error']['message']}")
-            yield from event["choices"]
+        with self._request("POST", "/v1/chat/completions", json.dumps(request)) as response:
+            for event in EventSource(response).iter_sse():
+                if event.data == "[DONE]":
+                    return
+                chunk = event.json()
+                if "error" in chunk:
+                    raise Failure(f"\nThe answer failed: {chunk['error']['message']}")
+                yield from chunk["choices"]
         raise Unreachable("\nThe connection closed before the answer ended.")
 
     def _first_model(self) -> str:
+        with self._request("GET", "/v1/models") as response:
+            try:
+                return str(json.loads(response.read())["data"][0]["id"])
+            except (ValueError, LookupError, TypeError):
+                raise Failure(f"{self.url}/v1/models lists no model.") from None
+
+    @contextmanager
+    def _request(self, method: str, path: str, body: str | None = None) -> Iterator[httpx.Response]:
+        headers = {"Content-Type": "application/json"}
+        if key := (self.api_key or "").strip():
+            # The library's own error would quote the header.
+            if not (key.isascii() and key.isprintable()):
+                raise Failure("The API key must be one line of ASCII text.")
+            headers["Authorization"] = f"Bearer {key}"
         try:
-            return str(json.loads(b"".join(self._lines("/v1/models")))["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
-            raise Failure(f"{self.url}/v1/models lists no model.") from None
-
-    def _lines(self, path: str, body: bytes | None = None) -> Iterator[bytes]:
-        try:
-            with open_url(self.url + path, body, api_key=self.api_key) as response:
-                yield from response
-        except HTTPError as error:
-            raise Failure(_explain(error)) from None
-        except (OSError, HTTPException) as error:
-            raise Unreachable(f"{self.url}: {getattr(error, 'reason', error)}") from None
+            with (
+                client(self.url) as http,
+                http.stream(method, self.url + path, content=body, headers=headers) as response,
+            ):
+                if response.is_error:
+                    raise Failure(_explain(response))
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise Unreachable(f"{self.url}: {error}") from None
 
 
-def _explain(error: HTTPError) -> str:
+def _explain(response: httpx.Response) -> str:
     try:
-        message = json.load(error)["error"]["message"]
+        message = json.loads(response.read())["error"]["message"]
     except (ValueError, LookupError, TypeError):
-        message = error.reason
-    hint = " Put your key in TOKENYARD_API_KEY." if error.code == 401 else ""
-    return f"HTTP {error.code}: {message}{hint}"
+        message = response.reason_phrase
+    hint = " Put your key in TOKENYARD_API_KEY." if response.status_code == 401 else ""
+    return f"HTTP {response.status_code}: {message}{hint}"

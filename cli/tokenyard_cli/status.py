@@ -26,6 +26,11 @@ _TROUBLE = {
     "CapabilitiesMet": "False",
     "Ready": "False",
 }
+_ADMITS = {
+    "Namespace": "its own namespace only",
+    "AllowFrom": "the peers of allowFrom only",
+    "Everyone": "every namespace",
+}
 
 
 @dataclass
@@ -116,6 +121,7 @@ def _facts(snapshot: Snapshot) -> list[tuple[str, str]]:
         "Model": snapshot.model,
         "Commit": status.commit,
         "URL": status.url,
+        "Admits": _ADMITS.get(status.admits or ""),
         "vLLM": status.engine_version,
         "Capabilities": ", ".join(abilities),
     }

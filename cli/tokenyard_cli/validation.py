@@ -9,16 +9,26 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenyard_api.resource import GROUP, KIND, InferenceDeployment, Metadata
-from tokenyard_api.resource.schema import LABEL, NO_NULLS, SUBDOMAIN, Duration, ObjectName, Size, Word
+from tokenyard_api.resource.schema import (
+    KEY_NAME,
+    LABEL,
+    NO_NULLS,
+    SUBDOMAIN,
+    Duration,
+    LabelKey,
+    LabelValue,
+    ObjectName,
+    Origin,
+    PathPrefix,
+    Size,
+    Word,
+)
 from tokenyard_cli.documents import Document, FieldPath
 from tokenyard_cli.errors import Failure
 
 M = TypeVar("M", bound=BaseModel)
 
-_NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_LabelKey = Annotated[str, Field(pattern=f"^({SUBDOMAIN}/)?{_NAME}$")]
-_AnnotationKey = Annotated[str, Field(pattern=f"(?i)^({SUBDOMAIN}/)?{_NAME}$")]
-_LabelValue = Annotated[str, Field(pattern=f"^({_NAME})?$")]
+_AnnotationKey = Annotated[str, Field(pattern=f"(?i)^({SUBDOMAIN}/)?{KEY_NAME}$")]
 
 # Patterns, in words.
 _FORMS = {
@@ -28,7 +38,9 @@ _FORMS = {
         (Size, "a size, such as 512Mi or 8Gi"),
         (ObjectName, "a Kubernetes name: lower-case letters, digits, '-' and '.'"),
         (Word, "one word, without spaces"),
-        (_LabelValue, "at most 63 letters, digits, '-', '_' and '.'"),
+        (Origin, "an origin without a path, such as https://app.example.com, or * for any"),
+        (PathPrefix, "a path of letters, digits, '-', '_' and '.', such as /small"),
+        (LabelValue, "at most 63 letters, digits, '-', '_' and '.'"),
     ]
 }
 _PLAIN_WORDS = {
@@ -47,7 +59,7 @@ class _WrittenMetadata(Metadata):
     model_config = ConfigDict(extra="forbid")
 
     namespace: Annotated[str, Field(pattern=f"^{LABEL}$", max_length=63)] = "default"
-    labels: Annotated[dict[_LabelKey, _LabelValue], NO_NULLS] = {}
+    labels: Annotated[dict[LabelKey, LabelValue], NO_NULLS] = {}
     annotations: Annotated[dict[_AnnotationKey, str], NO_NULLS] = {}
     finalizers: list[str] = []
     owner_references: list[Any] = []

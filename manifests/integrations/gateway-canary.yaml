@@ -1,4 +1,5 @@
 # One request in ten goes to chat-next. Give both deployments the same servedName.
+# They need apiKeys, or the gateway's namespace in frontend.allowFrom.
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata: {name: chat}

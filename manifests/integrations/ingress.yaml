@@ -1,3 +1,4 @@
+# The deployment needs apiKeys, or the controller's namespace in frontend.allowFrom.
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

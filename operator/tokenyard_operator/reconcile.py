@@ -19,7 +19,8 @@ from tokenyard_operator.cluster.api import Api, ApiFailure
 from tokenyard_operator.cluster.polling import Poller, workers_known
 from tokenyard_operator.cluster.store import Key, Store
 from tokenyard_operator.cluster.writer import NameTaken, Writer
-from tokenyard_operator.decide.events import event_for
+from tokenyard_operator.decide.events import events_for
+from tokenyard_operator.decide.migration import read_resource
 from tokenyard_operator.decide.observed import Observed, Pod, Polled, Sizing, condition
 from tokenyard_operator.decide.plan import Plan, plan
 from tokenyard_operator.decide.scaling import Scaler
@@ -131,7 +132,7 @@ class Loop:
         body = self._body()
         if changed or self._resource is None:
             try:
-                self._resource = InferenceDeployment.parse(body)
+                self._resource = read_resource(body)
             except InvalidResource as error:
                 self._resource = None
                 await self._report(body, assess_invalid(body, str(error), time.time()))
@@ -184,7 +185,7 @@ class Loop:
 
     async def _reconcile(self) -> None:
         body = self._body()
-        resource = InferenceDeployment.parse(body)
+        resource = read_resource(body)
         if self._resource is None or resource.metadata != self._resource.metadata:
             return  # It was edited during the poll, which has woken the loop again.
         wanted = plan(resource, self._operator.settings, self._observe())
@@ -231,8 +232,8 @@ class Loop:
         document = status.model_dump(exclude_defaults=True)
         if document == body.get("status"):
             return
-        # The Event first: after a crash between the two, it is better repeated than lost.
-        if event := event_for(body, document, time.time()):
+        # The Events first: after a crash between the two, they are better repeated than lost.
+        for event in events_for(body, document, time.time()):
             self._log.info("%s: %s", event["reason"], event["message"])
             with suppress(ApiFailure):
                 await self._operator.api.create(event)

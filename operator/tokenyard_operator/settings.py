@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tokenyard_api.resource.peers import Peers
 from tokenyard_api.resource.schema import Fragment, Model, ObjectName, Word
 
 # Credentials in a URL would show in every pod spec.
@@ -91,6 +92,8 @@ class Settings(Model):
     """PEM certificates that engines trust for downloads, in place of the image's own."""
     allow: Allow = Allow()
     """Rights that users may give to pods."""
+    allow_from: Peers = []
+    """The default of `frontend.allowFrom`: who alone may connect to each API, as in a NetworkPolicy."""
     monitoring: Monitoring = Monitoring()
     """Prometheus and Grafana."""
     tracing: Tracing = Tracing()

@@ -12,6 +12,8 @@ from tokenyard_operator.render.names import OWNER
 
 pytestmark = pytest.mark.control_plane
 
+VERDICT = "tokenyard.dev/verdict"
+
 
 def pretend(behaviour):
     return {"podTemplate": {"metadata": {"annotations": {"pretend": behaviour}}}}
@@ -83,7 +85,7 @@ def test_the_first_commit_is_pinned_for_later_pods(kube, chat):
         v["valueFrom"]["configMapKeyRef"] for v in later["spec"]["containers"][0]["env"] if "valueFrom" in v
     ]
     assert later["metadata"]["name"] != first
-    assert kube.get("ConfigMap", source["name"])["data"] == {source["key"]: f"of-{first}"}
+    assert kube.get("ConfigMap", source["name"])["data"][source["key"]] == f"of-{first}"
     assert kube.get(KIND, "chat")["status"]["commit"] == f"of-{first}"
 
     kube.edit("chat", revision="v2")
@@ -130,7 +132,12 @@ def test_replace_rolls_back_and_retries_on_request(kube, chat):
     kube.edit("chat", workers={"podTemplate": None, "args": ["--seed=1"]})
     kube.wait("chat", "Ready")
     assert "--seed=1" in engine_of(kube)["command"]
-    eventually(lambda: len(kube.list("ControllerRevision")) == 2)
+    eventually(
+        lambda: (
+            sum(r["metadata"]["annotations"][VERDICT] != "Retired" for r in kube.list("ControllerRevision"))
+            == 2
+        )
+    )
 
 
 def test_replace_keeps_the_frontends_on_the_old_api_through_a_rollback(kube, chat):

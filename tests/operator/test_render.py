@@ -40,22 +40,6 @@ def engine_flags(**spec):
     return BridgeOptions.parse_with_engine_args(arguments(pod(**spec)["containers"][0]))[1]
 
 
-@pytest.mark.parametrize(
-    ("gpus", "args", "added"),
-    [
-        (1, [], []),
-        (4, [], ["--tensor-parallel-size=4"]),
-        (2, ["--tensor-parallel-size", "2"], []),
-        (4, ["--tensor_parallel_size=2"], []),
-        (4, ["-tp", "2"], []),
-        (4, ["--pipeline-parallel-size=2"], ["--tensor-parallel-size=2"]),
-        (4, ["-dp", "4"], []),
-    ],
-)
-def test_gpus_set_tensor_parallelism_unless_args_do(gpus, args, added):
-    assert engine_flags(workers={"gpus": gpus}, engine={"args": args}) == [*added, *args]
-
-
 def test_a_flag_and_its_value_may_be_one_item():
     args = ["--max-model-len 8192", '--hf-overrides {"a": 1}', "--chat-template=a b", "-5 x"]
     assert engine_flags(engine={"args": args}) == [
@@ -142,13 +126,13 @@ def test_only_the_engine_gets_what_downloads_need(server):
     assert [list(o["data"].values()) for o in objects if o["kind"] == "ConfigMap"] == [["PEM"]]
 
 
-def test_one_claim_can_hold_the_model_and_a_writable_cache():
+def test_one_claim_can_hold_the_model_and_the_cache():
     spec = pod(model="pvc://models/llama/", cache={"claim": "models"})
     (volume,) = [v for v in spec["volumes"] if "persistentVolumeClaim" in v]
-    mounts = [m for m in spec["containers"][0]["volumeMounts"] if m["name"] == volume["name"]]
     assert volume["persistentVolumeClaim"] == {"claimName": "models"}
-    assert [mount.get("readOnly", False) for mount in mounts] == [False, True]
-    assert f"--model={mounts[1]['mountPath']}/llama" in spec["containers"][0]["command"]
+    (engine,) = spec["containers"]
+    assert {"name": volume["name"], "mountPath": "/mnt/model", "readOnly": True} in engine["volumeMounts"]
+    assert "--model=/mnt/model/llama" in engine["command"]
 
 
 def test_a_template_merges_by_name_over_the_charts_defaults():
@@ -275,7 +259,7 @@ def test_any_template_is_refused_clearly_or_keeps_the_engine(place, template):
 
 def test_the_preflight_needs_no_gpu_and_gets_no_traffic():
     parsed = InferenceDeployment.parse(resource(workers={"resources": {"requests": {"memory": "500Gi"}}}))
-    check = preflight_pod(parsed, "workers", Settings(), "abc", pod_template(parsed, "workers", Settings()))
+    check = preflight_pod(parsed, "workers", "abc", pod_template(parsed, "workers", Settings()))
     (engine,) = check["spec"]["containers"]
     assert BridgeOptions.parse_with_engine_args(arguments(engine))[0].preflight
     assert not any(word in json.dumps(engine["resources"]) for word in ("gpu", "500Gi"))

@@ -52,10 +52,18 @@ REFUSED = [
     (resource(capabilities={"lora": True}, engine=STOCK), "capabilities.lora needs engine.server bridge"),
     (resource(prefill={}, task="embed"), "prefill needs task generate"),
     (resource(cache={"claim": "a", "size": "1Gi"}), "either claim or size"),
+    (resource(engine={"stallTimeout": "0s"}), "stallTimeout must be at least 1s"),
+    (resource(frontend={"allowFrom": [{}]}), "set either ipBlock"),
+    (resource(frontend={"allowFrom": [{"namespaceSelecter": {}}]}), "namespaceSelecter"),
+    (resource(frontend={"allowFrom": [{"podSelector": {}}]}, networkPolicy=False), "needs networkPolicy"),
+    (resource(frontend={"allowedOrigins": ["app.example.com"]}), "spec.frontend.allowedOrigins[0]"),
+    (resource(frontend={"pathPrefix": "small"}), "spec.frontend.pathPrefix"),
 ]
 ACCEPTED = [
     *(yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("manifests/examples/*.yaml"))),
     *(resource(model=model) for model in ("gpt2", "org/Name-3.2", "pvc://claim", "s3://b/a b/", "/m/é")),
+    resource(cache={"sharedBetweenCallers": True}),
+    resource(frontend={"allowFrom": [{"ipBlock": {"cidr": "192.0.2.0/24", "except": ["192.0.2.0/30"]}}]}),
     resource(workers=None, engine={"args": None}),
     resource(workers={"resources": {"limits": {"cpu": 0.5, "memory": "1Gi"}}}),
 ]

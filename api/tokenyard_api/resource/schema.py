@@ -68,10 +68,21 @@ NO_NULLS = BeforeValidator(_without_nulls)
 
 LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 SUBDOMAIN = rf"{LABEL}(\.{LABEL})*"
+KEY_NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 
 Duration = Annotated[str, Field(pattern="^([0-9]{1,6}(ms|s|m|h)){1,4}$", max_length=32)]
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$")]
 ObjectName = Annotated[str, Field(pattern=f"^{SUBDOMAIN}$", max_length=253)]
+LabelKey = Annotated[str, Field(pattern=f"^({SUBDOMAIN}/)?{KEY_NAME}$")]
+LabelValue = Annotated[str, Field(pattern=f"^({KEY_NAME})?$")]
+Origin = Annotated[
+    str,
+    Field(
+        pattern=r"^(\*|[A-Za-z][-+.A-Za-z0-9]*://([-A-Za-z0-9_.]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?/?)$",
+        max_length=300,
+    ),
+]
+PathPrefix = Annotated[str, Field(pattern="^(/[-A-Za-z0-9_~][-A-Za-z0-9_.~]*)*/?$", max_length=256)]
 Word = Annotated[str, Field(pattern=r"^[^\x00-\x20]+$", max_length=1024)]
 # A piece of a Kubernetes object. The API server checks it when the operator applies that object.
 Fragment = Annotated[
@@ -101,3 +112,11 @@ def seconds(duration: str) -> float:
 def size_in_bytes(size: str) -> int:
     number = size.rstrip("KMGTik")
     return int(float(number) * _BYTES[size[len(number) :]])
+
+
+def quantity_in_bytes(quantity: object) -> int | None:
+    """None if it is no amount of memory that anyone would write."""
+    try:
+        return size_in_bytes(str(quantity))
+    except (KeyError, OverflowError, ValueError):
+        return None

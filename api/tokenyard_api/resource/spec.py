@@ -1,4 +1,8 @@
-"""What a user asks for. Each docstring here is the text of `kubectl explain` and of the reference page."""
+"""What a user asks for. Each docstring here is the text of `kubectl explain` and of the reference page.
+
+The API server stores a field's default in the resource, where it can never change again, and where the
+operator of the previous release would refuse it during an upgrade. So a new field defaults to None or [].
+"""
 
 from typing import Annotated, Literal
 
@@ -6,6 +10,7 @@ from pydantic import Field
 
 from tokenyard_api.capabilities import CAPABILITIES, Capability
 from tokenyard_api.options import EngineServer, FrontendOptions, PoolName, Task
+from tokenyard_api.resource.peers import Peers
 from tokenyard_api.resource.schema import (
     NO_NULLS,
     SUBDOMAIN,
@@ -13,6 +18,8 @@ from tokenyard_api.resource.schema import (
     Fragment,
     Model,
     ObjectName,
+    Origin,
+    PathPrefix,
     Quantity,
     Rule,
     Size,
@@ -38,12 +45,19 @@ class Engine(Model):
     """vLLM's own flags, for every pool."""
     startup_timeout: Duration = "30m"
     """The time in which the engine must download and load the model."""
+    stall_timeout: Duration | None = None
+    """How long a busy engine may take over one step before it is restarted (default: 5m, or 2m on a CPU)."""
 
     rules = (
         Rule(
             "!has(self.startupTimeout) || duration(self.startupTimeout) >= duration('1s')",
             lambda engine: seconds(engine.startup_timeout) >= 1,
             "startupTimeout must be at least 1s",
+        ),
+        Rule(
+            "!has(self.stallTimeout) || duration(self.stallTimeout) >= duration('1s')",
+            lambda engine: engine.stall_timeout is None or seconds(engine.stall_timeout) >= 1,
+            "stallTimeout must be at least 1s",
         ),
     )
 
@@ -96,6 +110,8 @@ class Pool(Model):
     """The name under which nodes offer their GPUs."""
     rollout: Literal["Surge", "Replace"] = "Surge"
     """`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU."""
+    drain_timeout: Duration | None = None
+    """How long a pod that is leaving may go on with requests that cannot move to another (default: 5m)."""
     shared_memory: Size = "8Gi"
     """The size of the engine's `/dev/shm`."""
     args: Arguments = []
@@ -118,8 +134,11 @@ class Service(Model):
 class Limits(Model):
     queue: Annotated[int, Field(ge=0, le=2**31 - 1)] = FrontendOptions.queue
     """Requests that may wait for a worker, in each frontend."""
-    wait_for_worker: Duration = f"{FrontendOptions.wait_for_worker:.0f}s"
-    """How long a request may wait while no worker is ready."""
+    wait_for_worker: Duration | None = None
+    """How long a request may wait for a ready worker (default: 30s, plus `startupTimeout` with `min: 0`)."""
+    memory: Size | None = None
+    """What requests and unread replies may take in each frontend, whose memory limit is 384Mi more.
+    By default 384Mi or six times `bodySize`, or what the limit in `frontend.resources` leaves."""
     body_size: Size = f"{FrontendOptions.body_size // 2**20}Mi"
     """The largest request body."""
     body_timeout: Duration = f"{FrontendOptions.body_timeout:.0f}s"
@@ -129,7 +148,7 @@ class Limits(Model):
     choices: Limit = FrontendOptions.choices
     """The most choices in one request: `n` times the prompts."""
     list_length: Limit = FrontendOptions.list_length
-    """The most messages, tools, stop strings or biases in one request."""
+    """The most entries in any one list of a request, other than token ids."""
     images: Limit = FrontendOptions.images
     """The most images in one request."""
     image_size: Size = f"{FrontendOptions.image_size // 2**20}Mi"
@@ -149,6 +168,13 @@ class Frontend(Model):
     """The number of pods."""
     service: Service = Service()
     """The Service that clients call."""
+    allow_from: Peers = []
+    """Who alone may connect to the API, as the `from` of a NetworkPolicy. The default comes from the chart.
+    Without either, a ClusterIP without `apiKeys` admits its own namespace, and any other admits everyone."""
+    allowed_origins: Annotated[list[Origin], Field(max_length=256)] = []
+    """Web origins that may call, or `*`. By default only loopback may, or with `apiKeys` any."""
+    path_prefix: PathPrefix | None = None
+    """A prefix of the API's paths, such as `/small`, for a load balancer that cannot strip one."""
     limits: Limits = Limits()
     """Past these, a request is refused."""
     resources: Resources = Resources()
@@ -198,11 +224,14 @@ class Cache(Model):
     """A PersistentVolumeClaim that the workers share. It must be ReadWriteMany if they span nodes."""
     size: Size | None = None
     """The node disk that each worker may use."""
+    shared_between_callers: bool | None = None
+    """Let one API key's requests reuse the cached prompts of another, who can then be spied on by guessing
+    them (default: false)."""
 
     rules = (
         Rule(
-            "has(self.claim) != has(self.size)",
-            lambda cache: (cache.claim is None) != (cache.size is None),
+            "!has(self.claim) || !has(self.size)",
+            lambda cache: cache.claim is None or cache.size is None,
             "set either claim or size",
         ),
     )
@@ -235,7 +264,7 @@ class Adapter(Model):
     source: Annotated[str, Field(pattern=f"^({_HUB_NAME}(/{_HUB_NAME})?|(/{_STEP})+/?)$", max_length=1024)]
     """A name on the hub, or a path in the engine's container."""
     revision: Word | None = None
-    """A branch, tag or commit on the hub. For a path, any new value makes the workers read it again."""
+    """A branch, tag or commit on the hub, resolved once. For a path, a new value has it read again."""
 
 
 class Spec(Model):
@@ -270,7 +299,7 @@ class Spec(Model):
     cache: Cache | None = None
     """Holds weights and compile caches (default: node disk, for the life of the pod)."""
     network_policy: bool = True
-    """Admit only this deployment's frontends to its workers, and only the operator to status ports."""
+    """Make NetworkPolicies: for `frontend.allowFrom`, the workers and the status ports."""
     disruption_budget: bool = True
     """Let a node drain take only one worker and one frontend at a time."""
 
@@ -307,6 +336,11 @@ class Spec(Model):
             lambda spec: len({spec.name, *(a.name for a in spec.adapters)}) == 1 + len(spec.adapters),
             "each of the adapters needs a name of its own, which is not the model's",
         ),
+        Rule(
+            "self.networkPolicy || !has(self.frontend.allowFrom) || size(self.frontend.allowFrom) == 0",
+            lambda spec: spec.network_policy or not spec.frontend.allow_from,
+            "frontend.allowFrom needs networkPolicy",
+        ),
         *(_server_rule(capability) for capability in CAPABILITIES),
         *(_task_rule(capability) for capability in CAPABILITIES if capability.generates),
     )
@@ -319,6 +353,10 @@ class Spec(Model):
     @property
     def scales_to_zero(self) -> bool:
         return self.workers.autoscaling is not None and self.workers.autoscaling.min == 0
+
+    @property
+    def shares_cache(self) -> bool:
+        return bool(self.cache and self.cache.shared_between_callers)
 
     @property
     def from_hub(self) -> bool:

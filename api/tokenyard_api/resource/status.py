@@ -44,6 +44,8 @@ class AdapterStatus(_Report):
     """The adapter."""
     loaded: int
     """The ready pods that have it, with the weights that the spec names."""
+    commit: str | None = None
+    """The commit that its `revision` resolved to. Every pod loads that one."""
     error: str | None = None
     """Why a pod could not load it."""
 
@@ -76,6 +78,12 @@ class Status(_Report):
     """The state of each part, and of the whole."""
     url: str | None = None
     """The base URL for clients in the cluster."""
+    served_name: str | None = None
+    """The name that requests use, once workers with it are ready."""
+    admits: str | None = None
+    """Whom the NetworkPolicy admits to the API: `Namespace`, `AllowFrom` or `Everyone`."""
+    inherited_defaults: list[str] = []
+    """Fields that count as unset, because their value is a default that 0.1.0 stored in the resource."""
     commit: str | None = None
     """The commit that `revision` resolved to. Every later pod uses it."""
     engine_version: str | None = None

@@ -5,6 +5,8 @@ metadata:
   name: inferencedeployments.tokenyard.dev
   annotations:
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: tokenyard.dev
   names:
@@ -118,10 +120,18 @@ spec:
                     maxLength: 32
                     pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
                     type: string
+                  stallTimeout:
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                    type: string
+                    description: 'How long a busy engine may take over one step before it is restarted (default:
+                      5m, or 2m on a CPU).'
                 type: object
                 x-kubernetes-validations:
                 - message: startupTimeout must be at least 1s
                   rule: '!has(self.startupTimeout) || duration(self.startupTimeout) >= duration(''1s'')'
+                - message: stallTimeout must be at least 1s
+                  rule: '!has(self.stallTimeout) || duration(self.stallTimeout) >= duration(''1s'')'
                 default: {}
                 description: The engine server of every pool.
               workers:
@@ -184,6 +194,12 @@ spec:
                     - Surge
                     - Replace
                     type: string
+                  drainTimeout:
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                    type: string
+                    description: 'How long a pod that is leaving may go on with requests that cannot move to another
+                      (default: 5m).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -305,6 +321,12 @@ spec:
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
                     enum: *id003
                     type: string
+                  drainTimeout:
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                    type: string
+                    description: 'How long a pod that is leaving may go on with requests that cannot move to another
+                      (default: 5m).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -422,6 +444,12 @@ spec:
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
                     enum: *id003
                     type: string
+                  drainTimeout:
+                    maxLength: 32
+                    pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                    type: string
+                    description: 'How long a pod that is leaving may go on with requests that cannot move to another
+                      (default: 5m).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -511,6 +539,122 @@ spec:
                     type: object
                     default: {}
                     description: The Service that clients call.
+                  allowFrom:
+                    description: Who alone may connect to the API, as the `from` of a NetworkPolicy. The default
+                      comes from the chart. Without either, a ClusterIP without `apiKeys` admits its own namespace,
+                      and any other admits everyone.
+                    items:
+                      properties:
+                        podSelector:
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                type: string
+                              default: {}
+                              description: Labels that must all match.
+                              type: object
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: The label.
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                                    type: string
+                                  operator:
+                                    description: How it is compared.
+                                    enum: &id006
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: The values for `In` and `NotIn`.
+                                    items:
+                                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                      type: string
+                                    type: array
+                                required: &id007
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                          type: object
+                          description: Pods of the deployment's namespace, or of those that `namespaceSelector`
+                            selects. `{}` means all.
+                        namespaceSelector:
+                          properties:
+                            matchLabels:
+                              additionalProperties:
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                type: string
+                              default: {}
+                              description: Labels that must all match.
+                              type: object
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: The label.
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                                    type: string
+                                  operator:
+                                    description: How it is compared.
+                                    enum: *id006
+                                    type: string
+                                  values:
+                                    description: The values for `In` and `NotIn`.
+                                    items:
+                                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                                      type: string
+                                    type: array
+                                required: *id007
+                                type: object
+                              type: array
+                          type: object
+                          description: Namespaces. `{}` means all.
+                        ipBlock:
+                          properties:
+                            cidr:
+                              description: A network, such as `192.0.2.0/24`.
+                              maxLength: 49
+                              pattern: ^[0-9a-fA-F.:]+/[0-9]{1,3}$
+                              type: string
+                            except:
+                              description: Parts of it that are not admitted.
+                              items:
+                                maxLength: 49
+                                pattern: ^[0-9a-fA-F.:]+/[0-9]{1,3}$
+                                type: string
+                              type: array
+                          required:
+                          - cidr
+                          type: object
+                          description: Addresses outside the cluster.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set either ipBlock, or podSelector, namespaceSelector or both
+                        rule: has(self.ipBlock) != (has(self.podSelector) || has(self.namespaceSelector))
+                    maxItems: 64
+                    type: array
+                  allowedOrigins:
+                    description: Web origins that may call, or `*`. By default only loopback may, or with `apiKeys`
+                      any.
+                    items:
+                      maxLength: 300
+                      pattern: ^(\*|[A-Za-z][-+.A-Za-z0-9]*://([-A-Za-z0-9_.]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?/?)$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  pathPrefix:
+                    maxLength: 256
+                    pattern: ^(/[-A-Za-z0-9_~][-A-Za-z0-9_.~]*)*/?$
+                    type: string
+                    description: A prefix of the API's paths, such as `/small`, for a load balancer that cannot
+                      strip one.
                   limits:
                     properties:
                       queue:
@@ -520,11 +664,17 @@ spec:
                         minimum: 0
                         type: integer
                       waitForWorker:
-                        default: 30s
-                        description: How long a request may wait while no worker is ready.
                         maxLength: 32
                         pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
                         type: string
+                        description: 'How long a request may wait for a ready worker (default: 30s, plus `startupTimeout`
+                          with `min: 0`).'
+                      memory:
+                        pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                        type: string
+                        description: What requests and unread replies may take in each frontend, whose memory limit
+                          is 384Mi more. By default 384Mi or six times `bodySize`, or what the limit in `frontend.resources`
+                          leaves.
                       bodySize:
                         default: 60Mi
                         description: The largest request body.
@@ -550,7 +700,7 @@ spec:
                         type: integer
                       listLength:
                         default: 16384
-                        description: The most messages, tools, stop strings or biases in one request.
+                        description: The most entries in any one list of a request, other than token ids.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -655,7 +805,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id006
+                    required: &id008
                     - secret
                     type: object
                     description: 'For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables.'
@@ -666,7 +816,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id006
+                    required: *id008
                     type: object
                     description: Each entry is a key that clients may present, and its name is the caller's.
                 type: object
@@ -733,8 +883,8 @@ spec:
                       maxLength: 1024
                       pattern: ^[^\x00-\x20]+$
                       type: string
-                      description: A branch, tag or commit on the hub. For a path, any new value makes the workers
-                        read it again.
+                      description: A branch, tag or commit on the hub, resolved once. For a path, a new value has
+                        it read again.
                   required:
                   - name
                   - source
@@ -753,15 +903,18 @@ spec:
                     pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
                     type: string
                     description: The node disk that each worker may use.
+                  sharedBetweenCallers:
+                    type: boolean
+                    description: 'Let one API key''s requests reuse the cached prompts of another, who can then
+                      be spied on by guessing them (default: false).'
                 type: object
                 x-kubernetes-validations:
                 - message: set either claim or size
-                  rule: has(self.claim) != has(self.size)
+                  rule: '!has(self.claim) || !has(self.size)'
                 description: 'Holds weights and compile caches (default: node disk, for the life of the pod).'
               networkPolicy:
                 default: true
-                description: Admit only this deployment's frontends to its workers, and only the operator to status
-                  ports.
+                description: 'Make NetworkPolicies: for `frontend.allowFrom`, the workers and the status ports.'
                 type: boolean
               disruptionBudget:
                 default: true
@@ -786,6 +939,8 @@ spec:
             - message: each of the adapters needs a name of its own, which is not the model's
               rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
                 a.name != (has(self.servedName) ? self.servedName : self.model))'
+            - message: frontend.allowFrom needs networkPolicy
+              rule: self.networkPolicy || !has(self.frontend.allowFrom) || size(self.frontend.allowFrom) == 0
             - message: task other than generate needs engine.server bridge or mock
               rule: '!(self.task != ''generate'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.tokenizer other than frontend needs engine.server bridge or mock
@@ -857,6 +1012,18 @@ spec:
               url:
                 type: string
                 description: The base URL for clients in the cluster.
+              servedName:
+                type: string
+                description: The name that requests use, once workers with it are ready.
+              admits:
+                type: string
+                description: 'Whom the NetworkPolicy admits to the API: `Namespace`, `AllowFrom` or `Everyone`.'
+              inheritedDefaults:
+                description: Fields that count as unset, because their value is a default that 0.1.0 stored in the
+                  resource.
+                items:
+                  type: string
+                type: array
               commit:
                 type: string
                 description: The commit that `revision` resolved to. Every later pod uses it.
@@ -940,6 +1107,9 @@ spec:
                     loaded:
                       description: The ready pods that have it, with the weights that the spec names.
                       type: integer
+                    commit:
+                      type: string
+                      description: The commit that its `revision` resolved to. Every pod loads that one.
                     error:
                       type: string
                       description: Why a pod could not load it.

@@ -1,4 +1,4 @@
-{{- /* A template, because Helm never upgrades what is in crds/. Its annotation keeps it on uninstall. */}}
+{{- /* A template, because Helm never upgrades what is in crds/. Its annotations keep it from being deleted. */}}
 {{- if .Values.installCrd }}
 {{ .Files.Get "files/crd.yaml" }}
 {{- end }}

@@ -28,7 +28,7 @@ from tokenyard_cli.up.machine import LOOPBACK
 from tokenyard_cli.up.supervisor import Container
 from tokenyard_operator.link import link_secret
 from tokenyard_operator.render import adapters
-from tokenyard_operator.render.downloads import CACHE
+from tokenyard_operator.render.caches import CACHE, POD_CACHE
 from tokenyard_operator.render.engine import KV_EVENTS_FLAG, KV_EVENTS_SOCKET
 from tokenyard_operator.render.names import FRONTEND, ROLE, Json
 from tokenyard_operator.render.transfers import DATA_PORTS, SIDE_CHANNELS
@@ -66,7 +66,7 @@ class Layout:
             name: base64.b64decode(pem).decode() for name, pem in link_secret(resource)["data"].items()
         }
         self._link_tls = self._mount("link", identity)
-        listed = self._mount("adapters", {adapters.ENTRY: adapters.adapter_list(self._spec)})
+        listed = self._mount("adapters", {adapters.ENTRY: adapters.adapter_list(self._spec, commits={})})
         self._adapters = adapters.adapter_file(self._spec) and f"{listed}/{adapters.ENTRY}"
 
         pods = _containers_by_role(rendering.objects(document, resource, _SETTINGS))
@@ -92,7 +92,11 @@ class Layout:
         """The user's own home and caches stay, in place of the pod's."""
         variables = self._sources.variables(container)
         words = [expand(word, variables) for word in (*container["command"], *container.get("args", []))]
-        kept = {k: v for k, v in variables.items() if k not in ("HOME", "USER") and not v.startswith(CACHE)}
+        kept = {
+            k: v
+            for k, v in variables.items()
+            if k not in ("HOME", "USER") and not v.startswith((CACHE, POD_CACHE))
+        }
         # Nothing in the current folder may shadow a package.
         return words, os.environ | kept | {"PYTHONSAFEPATH": "1"}
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import msgspec
 from rich.text import Text
 
@@ -23,7 +24,7 @@ from tokenyard_cli.terminal import err, note, printable
 from tokenyard_cli.up import machine
 from tokenyard_cli.up.containers import Layout
 from tokenyard_cli.up.supervisor import Supervisor
-from tokenyard_cli.web import open_url
+from tokenyard_cli.web import client
 
 
 def serve(documents: Sequence[Document], name: str | None, port: int, logs: Path | None) -> None:
@@ -93,10 +94,10 @@ def _running(layout: Layout, logs: Path) -> Iterator[list[Supervisor]]:
 def _await_ready(layout: Layout, supervisors: Sequence[Supervisor]) -> None:
     """Until the first start has worked, an error is the user's to fix, and trying again would hide it."""
     shown = ""
-    with err.status("Starting") as spinner:
+    with err.status("Starting") as spinner, client(layout.status_url, timeout=5) as http:
         while True:
             _check_processes(supervisors)
-            workers = _ask_frontend(layout.status_url)
+            workers = _ask_frontend(http, layout.status_url)
             if workers is not None and sum(worker.phase == "Ready" for worker in workers) == layout.workers:
                 return
             progress = _progress(workers or [])
@@ -118,11 +119,10 @@ def _check_processes(supervisors: Sequence[Supervisor]) -> None:
             )
 
 
-def _ask_frontend(url: str) -> list[WorkerReport] | None:
+def _ask_frontend(http: httpx.Client, url: str) -> list[WorkerReport] | None:
     try:
-        with open_url(url, timeout=5) as response:
-            return msgspec.json.decode(response.read(), type=FrontendReport).workers
-    except OSError:
+        return msgspec.json.decode(http.get(url).raise_for_status().content, type=FrontendReport).workers
+    except httpx.HTTPError:
         return None
 
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.error import HTTPError
+
+import httpx
 
 from tokenyard_cli.terminal import note
 from tokenyard_cli.up import reaper
-from tokenyard_cli.web import open_url
+from tokenyard_cli.web import client
 
 _PROBE_SECONDS = 2
 _PROBE_FAILURES = 5
@@ -38,13 +39,15 @@ class Supervisor(threading.Thread):
         # What it said when it last exited with an error of its own.
         self.last_words: str | None = None
         self._stopping = threading.Event()
+        self._http = client(container.liveness_url, timeout=_GRACE_SECONDS)
 
     def stop(self) -> None:
         self._stopping.set()
 
     def run(self) -> None:
         try:
-            self._keep_running()
+            with self._http:
+                self._keep_running()
         except (OSError, ValueError) as error:
             self.last_words = str(error)
             note(f"Cannot run {self.container.name}: {error}", "red")
@@ -99,20 +102,17 @@ class Supervisor(threading.Thread):
 
     def _alive(self) -> bool:
         try:
-            open_url(self.container.liveness_url, timeout=5).close()
-        except HTTPError:
-            return False
-        except TimeoutError:
+            return self._http.get(self.container.liveness_url).is_success
+        except httpx.TimeoutException:
             # The sidecar answers for the engine, which is not to blame for its silence.
             return self.container.drain_url is not None
-        except OSError:
-            pass  # It is not listening yet.
-        return True
+        except httpx.TransportError:
+            return True  # It is not listening yet.
 
     def _drain(self) -> None:
         if self.container.drain_url:
-            with suppress(OSError):
-                open_url(self.container.drain_url, b"", timeout=_GRACE_SECONDS).close()
+            with suppress(httpx.TransportError):
+                self._http.post(self.container.drain_url)
 
     def _read_last_words(self) -> str:
         message = self.container.termination_log.read_bytes() if self.container.termination_log else b""

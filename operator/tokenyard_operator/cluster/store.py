@@ -30,6 +30,12 @@ _KEPT = {
     "Deployment": ("status",),
     "Pod": ("status",),
 }
+_KEPT_OF_SPEC = {
+    "Deployment": ("replicas",),
+    "NetworkPolicy": ("ingress",),
+    "Pod": ("nodeName",),
+    "Service": ("type",),
+}
 
 
 class Key(NamedTuple):
@@ -56,8 +62,8 @@ def entry_of(kind: str, body: Json) -> Entry:
         "metadata": {k: meta[k] for k in _METADATA if k in meta},
     }
     kept |= {part: body[part] for part in _KEPT.get(kind, ()) if part in body}
-    if kind == "Deployment":
-        kept["spec"] = {"replicas": body["spec"]["replicas"]}
+    if fields := _KEPT_OF_SPEC.get(kind):
+        kept["spec"] = {field: value for field, value in body.get("spec", {}).items() if field in fields}
     owner = next((ref["uid"] for ref in meta.get("ownerReferences", []) if ref.get("controller")), None)
     if kind in (KIND, "Pod"):
         return Entry(kept, int(meta["resourceVersion"]), owner, "", False)

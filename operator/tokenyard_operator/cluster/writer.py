@@ -24,7 +24,7 @@ class Writer:
         self._applied: dict[tuple[str, str], tuple[str, str]] = {}
 
     async def converge(self, objects: Sequence[Json], untouched: Sequence[str]) -> Trouble | None:
-        """In order. One refused object does not hold up the others, and the first is returned."""
+        """In order. The first refusal is returned, and only a NetworkPolicy's holds up other objects."""
         refusals = []
         for body in objects:
             try:
@@ -33,6 +33,9 @@ class Writer:
                 if not failure.is_refusal:
                     raise
                 refusals.append(refusal(f"{body['kind']} {body['metadata']['name']}", failure.message))
+                if body["kind"] == "NetworkPolicy":
+                    # Pods and Services would be open to those whom it is to keep out.
+                    return refusals[-1]
         wanted = {(body["kind"], body["metadata"]["name"]) for body in objects}
         await self._prune(wanted | {("Deployment", name) for name in untouched})
         return next(iter(refusals), None)

@@ -1,10 +1,12 @@
 """What the workers say that they have, beside what the spec asks for: capabilities and adapters."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import msgspec
 
 from tokenyard_api import reports
+from tokenyard_api.adapters import Adapter
 from tokenyard_api.capabilities import CAPABILITIES
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.status import AdapterStatus, Advertised
@@ -13,6 +15,7 @@ from tokenyard_operator.decide.observed import Observed, condition
 from tokenyard_operator.decide.rollout import Rollout
 from tokenyard_operator.decide.troubles import Cause, Trouble
 from tokenyard_operator.render.adapters import adapters_of
+from tokenyard_operator.render.config import Pins
 
 
 def capabilities_met(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> Finding:
@@ -52,17 +55,34 @@ def _serving(observed: Observed) -> list[list[reports.WorkerReport]]:
     return [views for pod in observed.pods if pod.ready and (views := observed.routed(pod))]
 
 
-def adapter_states(resource: InferenceDeployment, observed: Observed) -> list[AdapterStatus]:
+def adapter_states(resource: InferenceDeployment, pins: Pins, observed: Observed) -> list[AdapterStatus]:
     pods = _serving(observed)
-    states = []
-    for adapter in adapters_of(resource.spec):
-        # For each pod, what each frontend says.
-        said = [[next((a for a in v.adapters if a.id == adapter.id), None) for v in views] for views in pods]
-        error = next((a.error for pod in said for a in pod if a and a.error), None)
-        loaded = sum(all(a and a.engine_name for a in pod) for pod in said)
-        safe = error and Trouble(Cause.ADAPTER_FAILED, error).safe_fact[:300]
-        states.append(AdapterStatus(name=adapter.name, loaded=loaded, error=safe))
-    return states
+    return [_adapter_state(adapter, pods) for adapter in adapters_of(resource.spec, pins.adapters)]
+
+
+def _adapter_state(adapter: Adapter, pods: list[list[reports.WorkerReport]]) -> AdapterStatus:
+    loaded, error = 0, ""
+    # The pods that have each version of its files.
+    versions: dict[str, list[str]] = defaultdict(list)
+    for views in pods:
+        states = [state for view in views for state in view.adapters if state.id == adapter.id]
+        error = error or next((state.error for state in states if state.error), "")
+        if sum(_is_loaded(adapter, state) for state in states) == len(views):
+            loaded += 1
+            if states[0].version:
+                versions[states[0].version].append(views[0].name)
+    if not error and not adapter.on_hub and len(versions) > 1:
+        groups = " against ".join(", ".join(names) for names in versions.values())
+        error = f"Its files changed and its revision did not, so pods have different weights: {groups}"
+    safe_error = Trouble(Cause.ADAPTER_FAILED, error).safe_fact[:300]
+    return AdapterStatus(
+        name=adapter.name, loaded=loaded, commit=adapter.commit or None, error=safe_error or None
+    )
+
+
+def _is_loaded(adapter: Adapter, state: reports.AdapterReport) -> bool:
+    other_commit = adapter.commit and state.version and state.version != adapter.commit
+    return bool(state.engine_name) and not other_commit
 
 
 def adapters_ready(states: list[AdapterStatus], observed: Observed) -> Finding:

@@ -4,6 +4,7 @@ import json
 from base64 import b64decode
 from typing import Literal, NamedTuple
 
+from tokenyard_api import keys
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.decide.troubles import Cause, Trouble
 from tokenyard_operator.render.names import FRONTEND, Json, Role
@@ -22,14 +23,14 @@ class Need(NamedTuple):
     # Entries that must each hold one word.
     entries: tuple[str, ...] = ()
 
-    def blocks(self, role: Role, guarded: bool) -> bool:
+    def blocks(self, role: Role, guarded: bool, trouble: Trouble) -> bool:
         """Whether new pods should wait for it.
 
-        Frontends without API keys refuse everyone. That is better than an open door, but worse than
+        Frontends without API keys refuse everyone. That is better than letting everyone in, but worse than
         frontends that are `guarded` by other keys.
         """
         if self.use == "apiKeys":
-            return guarded
+            return guarded and trouble.reason != Cause.KEY_UNUSABLE
         return self.use == "registries" or role != FRONTEND
 
 
@@ -40,13 +41,13 @@ def shared_need(resource: InferenceDeployment, settings: Settings) -> Need | Non
 
 def needs(resource: InferenceDeployment, settings: Settings) -> list[Need]:
     given, here = resource.spec.credentials, resource.metadata.namespace
-    token, store, keys = given.hugging_face, given.object_store, given.api_keys
+    token, store, api_keys = given.hugging_face, given.object_store, given.api_keys
     candidates = (
         *(Need("registries", here, name) for name in given.registries),
         shared_need(resource, settings),
         token and Need("huggingFace", here, token.secret, (token.key,)),
         store and Need("objectStore", here, store.secret, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")),
-        keys and Need("apiKeys", here, keys.secret),
+        api_keys and Need("apiKeys", here, api_keys.secret),
     )
     return [need for need in candidates if isinstance(need, Need)]
 
@@ -56,13 +57,24 @@ def check(need: Need, secret: Json | None) -> Trouble | None:
     if secret is None:
         return Trouble(Cause.SECRET_MISSING, f"{subject} does not exist")
     data = {name: b64decode(value) for name, value in secret.get("data", {}).items()}
+    if need.use == "apiKeys":
+        return _key_trouble(subject, data)
     fault = _pull_fault(secret["type"], data) if need.use == "registries" else _entry_fault(need, data)
     return Trouble(Cause.SECRET_MALFORMED, f"{subject} {fault}") if fault else None
 
 
+def _key_trouble(subject: str, data: dict[str, bytes]) -> Trouble | None:
+    """Faulty entries beside good ones hold no rollout up."""
+    callers, faults = keys.parse(data)
+    if not callers:
+        fact = "; ".join([f"{subject} holds no key, so every request is refused", *faults])
+        return Trouble(Cause.SECRET_MALFORMED, fact)
+    if faults:
+        return Trouble(Cause.KEY_UNUSABLE, f"In {subject} {'; '.join(faults)}")
+    return None
+
+
 def _entry_fault(need: Need, data: dict[str, bytes]) -> str | None:
-    if need.use == "apiKeys" and not any(value.strip() for value in data.values()):
-        return "holds no key, so every request is refused"
     for name in need.entries:
         if name not in data:
             return f"has no entry {name}"

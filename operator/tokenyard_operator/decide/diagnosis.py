@@ -1,6 +1,7 @@
 """Why a pod is not working, from what the scheduler, the kubelet, the sidecar and the engine said."""
 
 import re
+from dataclasses import replace
 
 from tokenyard_api.failures import Reason, explain
 from tokenyard_operator.decide.observed import Observed, Pod, condition, moment
@@ -32,7 +33,12 @@ def diagnose(pod: Pod, observed: Observed) -> Trouble | None:
         _watched(pod, observed),
         *(_died(pod, container, by_itself=False) for container in pod.containers),
     )
-    return next(filter(None, troubles), None)
+    trouble = next(filter(None, troubles), None)
+    if trouble and trouble.reason == Reason.GPU_UNUSABLE:
+        return replace(trouble, fact=f"A GPU of node {pod.node} is unusable. {trouble.fact}")
+    if trouble and trouble.reason == Reason.HUB_UNAVAILABLE:
+        return replace(trouble, stalls=False)
+    return trouble
 
 
 def eviction(pod: Pod) -> Trouble | None:

@@ -1,5 +1,6 @@
-"""The Event that announces a change of status."""
+"""The Events that announce a change of status."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from tokenyard_api.resource import API_VERSION, KIND
@@ -8,13 +9,25 @@ from tokenyard_operator.decide.troubles import ADVICE
 from tokenyard_operator.render.names import Json
 
 
-def event_for(resource: Json, status: Json, now: float) -> Json | None:
+def events_for(resource: Json, status: Json, now: float) -> Iterator[Json]:
     """One for each new reason, and for a trouble again in each generation. Progress gets no more."""
     old, new = condition(resource, "Ready"), condition({"status": status}, "Ready")
     is_trouble = new["reason"] in ADVICE
     compared = ("reason", "observedGeneration") if is_trouble else ("reason",)
-    if all(old.get(field) == new[field] for field in compared):
-        return None
+    if any(old.get(field) != new[field] for field in compared):
+        yield _event(resource, new["reason"], new["message"], now, is_warning=is_trouble)
+
+    before = resource.get("status", {})
+    if (commit := status.get("commit")) and commit != before.get("commit"):
+        yield _event(resource, "CommitPinned", f"Every pod loads the model's commit {commit}.", now)
+    old_name, name = before.get("servedName"), status.get("servedName")
+    if old_name and name and name != old_name:
+        message = f"The model is now served as {name}, and requests for {old_name} get 404. "
+        message += "To keep a name when the model changes, set servedName."
+        yield _event(resource, "NameChanged", message, now, is_warning=True)
+
+
+def _event(resource: Json, reason: str, message: str, now: float, is_warning: bool = False) -> Json:
     meta = resource["metadata"]
     stamp = datetime.fromtimestamp(now, UTC).isoformat(timespec="seconds")
     subject = {field: meta[field] for field in ("name", "namespace", "uid")}
@@ -23,9 +36,9 @@ def event_for(resource: Json, status: Json, now: float) -> Json | None:
         "kind": "Event",
         "metadata": {"generateName": f"{meta['name']}.", "namespace": meta["namespace"]},
         "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **subject},
-        "type": "Warning" if is_trouble else "Normal",
-        "reason": new["reason"],
-        "message": new["message"],
+        "type": "Warning" if is_warning else "Normal",
+        "reason": reason,
+        "message": message,
         "source": {"component": "tokenyard"},
         "firstTimestamp": stamp,
         "lastTimestamp": stamp,

@@ -1,5 +1,6 @@
 """What one pass knows of a resource."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -27,6 +28,7 @@ class Pod:
         self.role: str = meta["labels"].get(ROLE, "")
         self.revision: str = meta["labels"].get(REVISION, "")
         self.address: str = status.get("podIP", "")
+        self.node: str = body.get("spec", {}).get("nodeName", "")
         self.phase: str = status.get("phase", "Pending")
         self.containers: list[Json] = status.get("initContainerStatuses", []) + status.get(
             "containerStatuses", []
@@ -88,3 +90,11 @@ class Observed:
 
     def routed_by_all(self, pod: Pod) -> bool:
         return pod.ready and 0 < len(self.routed(pod)) == len(self.polled.reports)
+
+    def differing(self, role: Role) -> list[list[str]]:
+        """The names of workers that have one template and yet answer differently, in groups that agree."""
+        groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for pod in self.pods_of(role):
+            if pod.ready and (views := self.routed(pod)):
+                groups[pod.revision][views[0].fingerprint].append(pod.name)
+        return next((list(group.values()) for group in groups.values() if len(group) > 1), [])

@@ -4,19 +4,24 @@ from typing import NamedTuple
 
 from tokenyard_api.options import PoolName
 from tokenyard_api.resource import GROUP, InferenceDeployment
+from tokenyard_operator.decide.exposure import expose
 from tokenyard_operator.decide.observed import Observed
+from tokenyard_operator.decide.pins import pin_commits
 from tokenyard_operator.decide.revisions import Verdict
 from tokenyard_operator.decide.rollout import Rollout, roll_out
 from tokenyard_operator.render import surroundings
 from tokenyard_operator.render.adapters import adapter_list
-from tokenyard_operator.render.config import commit_key, config_map
+from tokenyard_operator.render.config import Pins, config_map
 from tokenyard_operator.render.deployments import deployment, first_replicas
+from tokenyard_operator.render.exposure import Exposure
 from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, digest
 from tokenyard_operator.render.preflight import preflight_pod
 from tokenyard_operator.settings import Settings
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _ADAPTERS = f"{GROUP}/adapters"
+# Seconds for which a restricted frontend may lack a node or a volume before the old ones are stopped.
+_RESTRICTING_PATIENCE = 30
 
 
 class Plan(NamedTuple):
@@ -24,7 +29,8 @@ class Plan(NamedTuple):
     # Names of Deployments to leave as they are, because there is no template to give them.
     untouched: list[str]
     rollouts: dict[Role, Rollout]
-    commit: str | None
+    pins: Pins
+    exposure: Exposure
     replicas: dict[Role, int]
     # Annotations by pod, to be written before the objects and after them.
     costs: dict[str, dict[str, str]]
@@ -40,22 +46,31 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
     frontend = roll_out(resource, FRONTEND, settings, observed, keep_api=serving_old)
     rollouts = {rollout.role: rollout for rollout in (*pools.values(), frontend)}
 
-    known = _pin_commit(resource, list(pools.values()), observed)
+    pins = pin_commits(resource, pools.values(), observed)
+    exposure = expose(resource, settings, frontend, observed)
     templates = [revision.template for rollout in pools.values() for revision in rollout.revisions]
-    objects = [*surroundings(resource, settings), config_map(resource, settings, templates, known)]
+    objects = [*surroundings(resource, settings, exposure), config_map(resource, settings, templates, pins)]
     replicas = {role: _replicas(resource, rollout, observed) for role, rollout in rollouts.items()}
     untouched: list[str] = []
     for role, rollout in rollouts.items():
         objects += [revision.record(resource, role) for revision in rollout.revisions]
         if rollout.running:
-            waits = _awaits_dns(rollout, replicas[role], observed)
-            objects.append(deployment(resource, role, rollout.running.template, replicas[role], waits))
+            waits, stops = _awaits_dns(rollout, replicas[role], observed), _stops_old(rollout, observed)
+            objects.append(deployment(resource, role, rollout.running.template, replicas[role], waits, stops))
         else:
             untouched += [body["metadata"]["name"] for body in observed.find("Deployment", role)]
     for name, rollout in pools.items():
-        objects += _preflight(resource, name, settings, rollout, observed)
-    commit = known.get(commit_key(resource.spec))
-    return Plan(objects, untouched, rollouts, commit, replicas, _costs(observed), _nudges(resource, observed))
+        objects += _preflight(resource, name, rollout, observed)
+    nudges = _nudges(resource, pins, observed)
+    return Plan(objects, untouched, rollouts, pins, exposure, replicas, _costs(observed), nudges)
+
+
+def _stops_old(rollout: Rollout, observed: Observed) -> bool:
+    """Whether frontends that allow too much must go, although those that would replace them cannot start."""
+    trouble = rollout.trouble
+    if not rollout.restricting or trouble is None or not trouble.stalls:
+        return False
+    return observed.now >= (trouble.short_since or 0) + _RESTRICTING_PATIENCE
 
 
 def _replicas(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> int:
@@ -76,19 +91,10 @@ def _costs(observed: Observed) -> dict[str, dict[str, str]]:
     }
 
 
-def _nudges(resource: InferenceDeployment, observed: Observed) -> dict[str, dict[str, str]]:
+def _nudges(resource: InferenceDeployment, pins: Pins, observed: Observed) -> dict[str, dict[str, str]]:
     """Any change to a pod makes the kubelet refresh its list of adapters now, and not within a minute."""
-    note = {_ADAPTERS: digest(adapter_list(resource.spec))}
+    note = {_ADAPTERS: digest(adapter_list(resource.spec, pins.adapters))}
     return {pod.name: note for pod in observed.pods if pod.alive and resource.spec.capabilities.lora}
-
-
-def _pin_commit(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> dict[str, str]:
-    """The first commit that a worker of the current spec resolves is the one for all later pods."""
-    known = {key: value for body in observed.find("ConfigMap") for key, value in body.get("data", {}).items()}
-    views = (view for rollout in pools for pod in rollout.updated(observed) for view in observed.routed(pod))
-    if resource.spec.from_hub and (commit := next((view.commit for view in views if view.commit), None)):
-        known.setdefault(commit_key(resource.spec), commit)
-    return known
 
 
 def _awaits_dns(rollout: Rollout, wanted: int, observed: Observed) -> bool:
@@ -106,11 +112,11 @@ def _awaits_dns(rollout: Rollout, wanted: int, observed: Observed) -> bool:
 
 
 def _preflight(
-    resource: InferenceDeployment, pool: PoolName, settings: Settings, rollout: Rollout, observed: Observed
+    resource: InferenceDeployment, pool: PoolName, rollout: Rollout, observed: Observed
 ) -> list[Json]:
     if not rollout.in_preflight or rollout.target is None:
         return []
     # One that was evicted is left out, so that it is deleted and then made anew.
     if any(p.phase == "Failed" and p.revision == rollout.target.id for p in observed.pods_of(PREFLIGHT)):
         return []
-    return [preflight_pod(resource, pool, settings, rollout.target.id, rollout.target.template)]
+    return [preflight_pod(resource, pool, rollout.target.id, rollout.target.template)]

@@ -11,11 +11,12 @@ from typing import Self
 
 from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.decide.troubles import Trouble
-from tokenyard_operator.render.frontend import wait_for_worker
+from tokenyard_operator.render.frontend import allowed_origins, wait_for_worker
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import FRONTEND, REVISION, Json, Role, digest, metadata, name_of
 
-# A user changes this annotation to take up the operator's current defaults, or to retry a rollout.
+# A user changes this annotation to take up the operator's current defaults, to retry a rollout, or to
+# restart workers that differ.
 REFRESH = f"{GROUP}/refresh"
 
 _INPUTS, _VERDICT, _REASON, _FACT = (f"{GROUP}/{name}" for name in ("inputs", "verdict", "reason", "fact"))
@@ -27,6 +28,8 @@ class Verdict(StrEnum):
     # A pod has been ready.
     WORKING = "Working"
     ROLLED_BACK = "RolledBack"
+    # Kept only so that its commit stays pinned. If the spec returns to it, it is rendered and tried anew.
+    RETIRED = "Retired"
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class Revision:
 
     @classmethod
     def of(cls, template: Json, inputs: str) -> Self:
-        return cls(merge(template, {"metadata": {"labels": {REVISION: digest(template)}}}), inputs)
+        bare = merge(template, {"metadata": {"labels": {REVISION: None}}})
+        return cls(merge(bare, {"metadata": {"labels": {REVISION: digest(bare)}}}), inputs)
 
     @classmethod
     def read(cls, body: Json) -> Self:
@@ -83,19 +87,28 @@ def inputs_of(resource: InferenceDeployment, role: Role) -> str:
 
     api = pick("model", "servedName", "task", "capabilities")
     if role == FRONTEND:
-        rest = [omit(role, "replicas", "service"), omit("credentials", "huggingFace", "objectStore")]
+        own = omit(role, "replicas", "service", "allowFrom", "allowedOrigins")
+        rest = [own, omit("credentials", "huggingFace", "objectStore")]
+        rest += [{"origins": origins}] if (origins := allowed_origins(resource.spec)) else []
+        rest += [{"sharesCache": True}] if resource.spec.shares_cache else []
         rest += [pick("mediaHosts")] if "mediaHosts" in spec else []
         rest += [{"wakes": wait_for_worker(resource.spec)}] if resource.spec.scales_to_zero else []
     else:
+        storage = omit("cache", "sharedBetweenCallers")
         rest = [
             omit(role, "replicas", "autoscaling", "rollout"),
             omit("credentials", "apiKeys"),
-            pick("revision", "engine", "cache"),
+            pick("revision", "engine") | ({"cache": storage} if storage else {}),
         ]
     # A pool's mere presence changes every other pod.
     rest += [{pool: {}} for pool in resource.spec.pools if pool != "workers"]
     return f"{digest(api)}-{digest([rest, resource.metadata.annotations.get(REFRESH)])}"
 
 
+def api_only(inputs: str) -> str:
+    """The inputs of a template that keeps this API, and matches no state of the spec."""
+    return inputs.partition("-")[0]
+
+
 def same_api(inputs: str, other: str) -> bool:
-    return inputs.partition("-")[0] == other.partition("-")[0]
+    return api_only(inputs) == api_only(other)

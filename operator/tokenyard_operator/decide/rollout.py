@@ -3,6 +3,8 @@
 `Surge` needs no help: a Deployment keeps old pods until new ones are ready. With `Replace` an old pod must
 go first, so a new template has to pass a preflight, and is rolled back if its first pod fails. Every step is
 a verdict on the revision, written before the Deployment is, so an operator that is killed carries on.
+
+Frontends that allow more than the spec does are replaced first, whatever holds up the rest of the edit.
 """
 
 from dataclasses import dataclass, replace
@@ -10,23 +12,25 @@ from dataclasses import dataclass, replace
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.decide.diagnosis import diagnose, eviction
 from tokenyard_operator.decide.observed import Observed, Pod, condition, moment
-from tokenyard_operator.decide.revisions import Revision, Verdict, inputs_of, same_api
+from tokenyard_operator.decide.revisions import REFRESH, Revision, Verdict, api_only, inputs_of, same_api
 from tokenyard_operator.decide.troubles import Cause, Trouble, refusal
 from tokenyard_operator.render import pod_template
 from tokenyard_operator.render.deployments import replaces
-from tokenyard_operator.render.frontend import has_api_keys
-from tokenyard_operator.render.merge import TemplateRefused
-from tokenyard_operator.render.names import PREFLIGHT, Role
+from tokenyard_operator.render.frontend import key_secret
+from tokenyard_operator.render.merge import TemplateRefused, merge
+from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role
+from tokenyard_operator.render.restrictions import restricted
 from tokenyard_operator.settings import Settings
 
-# A replacement may lack room for this long: the old pod drains for up to 90 s, and the scheduler retries.
-ROOM_PATIENCE = 120
+# Seconds for which a replacement may lack room after the old pod's grace period: the scheduler retries.
+_SCHEDULER_PATIENCE = 30
+_REVISIONS_KEPT = 10
 
 
 @dataclass(frozen=True)
 class Rollout:
     role: Role
-    # Those still needed, the target included.
+    # Those to keep, the target included.
     revisions: list[Revision]
     # What the spec asks for. If that is `held`, what it asked for before.
     target: Revision | None
@@ -37,6 +41,8 @@ class Rollout:
     in_preflight: bool = False
     # Whether `Replace` has a working revision to go back to.
     can_roll_back: bool = False
+    # Whether frontends that allow more than the spec does are being replaced.
+    restricting: bool = False
 
     @property
     def proven(self) -> bool:
@@ -53,47 +59,68 @@ def roll_out(
 ) -> Rollout:
     """With `keep_api`, a change to the model's API waits, because the workers still serve the old one."""
     pods = observed.pods_of(role)
-    history = sorted(map(Revision.read, observed.find("ControllerRevision", role)), key=lambda r: r.number)
-    history = [_note_success(revision, pods) for revision in history]
+    stored = sorted(map(Revision.read, observed.find("ControllerRevision", role)), key=lambda r: r.number)
+    stored = [_note_success(revision, pods) for revision in stored]
+    history = [revision for revision in stored if revision.verdict != Verdict.RETIRED]
     latest = history[-1] if history else None
 
     target, blocker = _choose(resource, role, settings, observed, history)
     if target and latest and keep_api and not same_api(target.inputs, latest.inputs):
         target = None
-    held = target is None
-    if (target := target or latest) is None:
+    stricter = _restrict(resource, settings, observed, history) if role == FRONTEND else None
+    held = target is None or (stricter is not None and stricter.id != target.id)
+    if held:
+        target = stricter or latest
+    if target is None:
         return Rollout(role, [], None, None, held, blocker)
     if latest:
         target = replace(target, number=latest.number + (target.id != latest.id))
 
-    others = [revision for revision in history if revision.id != target.id]
+    others = [revision for revision in stored if revision.id != target.id]
     fallback = next((r for r in reversed(others) if r.verdict == Verdict.WORKING), None)
     if target.verdict == Verdict.WORKING:
         fallback = None
-    kept = [r for r in others if r is fallback or any(pod.revision == r.id for pod in pods)]
     trouble = _trouble(role, target, observed)
     running, can_roll_back = target, fallback is not None and replaces(resource, role)
     if fallback and can_roll_back:
-        target, trouble = _judge(target, trouble, observed)
+        target, trouble = _judge(target, trouble, fallback, observed)
         running = target if target.verdict == Verdict.PASSED_PREFLIGHT else fallback
         if target.verdict == Verdict.ROLLED_BACK:
             trouble = _failed_return(role, fallback, observed) or trouble
-    elif (
-        trouble
-        and trouble.reason == Cause.NO_GPU_FREE
-        and any(p.ready and p.revision != target.id for p in pods)
-    ):
+    elif trouble and trouble.reason == Cause.NO_GPU_FREE and _has_old_pods(target, pods):
         advice = f"The old pods go on serving. To update without a spare GPU, set {role}.rollout: Replace."
         trouble = replace(trouble, advice=advice)
-    in_preflight = running is fallback and target.verdict == Verdict.UNTRIED and not held
     return Rollout(
-        role, [*kept, target], target, running, held, blocker or trouble, in_preflight, can_roll_back
+        role,
+        revisions=[*_keep(others, fallback, pods), target],
+        target=target,
+        running=running,
+        held=held,
+        trouble=trouble if stricter else blocker or trouble,
+        in_preflight=running is fallback and target.verdict == Verdict.UNTRIED and not held,
+        can_roll_back=can_roll_back,
+        restricting=stricter is not None,
     )
 
 
 def _note_success(revision: Revision, pods: list[Pod]) -> Revision:
     works = any(pod.ready and pod.revision == revision.id for pod in pods)
     return replace(revision, verdict=Verdict.WORKING, failure=None) if works else revision
+
+
+def _has_old_pods(target: Revision, pods: list[Pod]) -> bool:
+    return any(pod.ready and pod.revision != target.id for pod in pods)
+
+
+def _keep(others: list[Revision], fallback: Revision | None, pods: list[Pod]) -> list[Revision]:
+    """Those that are in use, and as retired ones the latest of the rest."""
+    kept = []
+    for age, revision in enumerate(reversed(others), 1):
+        if revision is fallback or any(pod.revision == revision.id for pod in pods):
+            kept.append(revision)
+        elif age < _REVISIONS_KEPT:
+            kept.append(replace(revision, verdict=Verdict.RETIRED, failure=None))
+    return kept[::-1]
 
 
 def _choose(
@@ -106,19 +133,51 @@ def _choose(
     settled = (Verdict.WORKING, Verdict.ROLLED_BACK)
     if recorded and (recorded.verdict in settled or _is_loading(recorded, role, observed)):
         return recorded, None
-    guarded = any(r.verdict == Verdict.WORKING and has_api_keys(r.template) for r in history[-1:])
+    guarded = any(r.verdict == Verdict.WORKING and key_secret(r.template) for r in history[-1:])
     for need, trouble in observed.polled.secret_troubles.items():
-        if need.blocks(role, guarded):
+        if need.blocks(role, guarded, trouble):
             return recorded, trouble
     try:
         template = pod_template(resource, role, settings, observed.polled.account_secrets.get(role, []))
     except TemplateRefused as error:
         return None, Trouble(Cause.POD_TEMPLATE_REFUSED, f"{role}.{error}")
-    fresh = Revision.of(template, inputs)
+    fresh = Revision.of(_with_restart(template, resource, role, observed, history), inputs)
     known = next((revision for revision in history if revision.id == fresh.id), None)
     if known and known.verdict != Verdict.ROLLED_BACK:
         return replace(known, inputs=inputs), None
     return fresh, None
+
+
+def _with_restart(
+    template: Json, resource: InferenceDeployment, role: Role, observed: Observed, history: list[Revision]
+) -> Json:
+    """A refresh changes the template of workers that differ, so that they all load their files again."""
+    if observed.differing(role):
+        restart = resource.metadata.annotations.get(REFRESH)
+    else:
+        restart = history[-1].template["metadata"].get("annotations", {}).get(REFRESH) if history else None
+    return merge(template, {"metadata": {"annotations": {REFRESH: restart}}})
+
+
+def _restrict(
+    resource: InferenceDeployment, settings: Settings, observed: Observed, history: list[Revision]
+) -> Revision | None:
+    """The revision to run first, for as long as any frontend allows more than the spec does."""
+    # A mistyped name of the Secret must not lock out those who have the present keys.
+    troubles = observed.polled.secret_troubles.items()
+    new_keys = not any(
+        need.use == "apiKeys" and need.blocks(FRONTEND, True, trouble) for need, trouble in troubles
+    )
+    alive = {pod.revision for pod in observed.pods_of(FRONTEND) if pod.alive}
+    running = [revision for revision in history if revision.id in alive or revision is history[-1]]
+    if not any(restricted(revision.template, resource, settings, new_keys) for revision in running):
+        return None
+    base = next((r for r in reversed(running) if r.verdict == Verdict.WORKING), running[-1])
+    template = restricted(base.template, resource, settings, new_keys)
+    if template is None:
+        return base
+    fresh = Revision.of(template, api_only(base.inputs))
+    return next((revision for revision in history if revision.id == fresh.id), fresh)
 
 
 def _is_loading(revision: Revision, role: Role, observed: Observed) -> bool:
@@ -140,7 +199,9 @@ def _trouble(role: Role, target: Revision, observed: Observed) -> Trouble | None
     return max(troubles, key=lambda trouble: trouble.stalls, default=None)
 
 
-def _judge(target: Revision, trouble: Trouble | None, observed: Observed) -> tuple[Revision, Trouble | None]:
+def _judge(
+    target: Revision, trouble: Trouble | None, previous: Revision, observed: Observed
+) -> tuple[Revision, Trouble | None]:
     """Takes a revision that has not worked yet one step through `Replace`."""
     if target.verdict == Verdict.UNTRIED:
         checks = [pod for pod in observed.pods_of(PREFLIGHT) if pod.revision == target.id]
@@ -151,20 +212,21 @@ def _judge(target: Revision, trouble: Trouble | None, observed: Observed) -> tup
             failed, fact=f"The preflight failed, so no pod was replaced. {failed.fact}"
         )
     if target.verdict == Verdict.PASSED_PREFLIGHT:
-        if not trouble or not _is_final(trouble, observed):
+        if not trouble or not _is_final(trouble, previous, observed):
             return target, None
         failure = Trouble(trouble.reason, f"The update was rolled back. {trouble.safe_fact}")
         target = replace(target, verdict=Verdict.ROLLED_BACK, failure=failure)
     return target, target.failure
 
 
-def _is_final(trouble: Trouble, observed: Observed) -> bool:
-    return trouble.stalls and observed.now >= (trouble.short_since or 0) + ROOM_PATIENCE
+def _is_final(trouble: Trouble, previous: Revision, observed: Observed) -> bool:
+    patience: int = previous.template["spec"].get("terminationGracePeriodSeconds", 30) + _SCHEDULER_PATIENCE
+    return trouble.stalls and observed.now >= (trouble.short_since + patience if trouble.short_since else 0)
 
 
 def _failed_return(role: Role, previous: Revision, observed: Observed) -> Trouble | None:
     trouble = _trouble(role, previous, observed)
-    if not trouble or not _is_final(trouble, observed):
+    if not trouble or not _is_final(trouble, previous, observed):
         return None
     return replace(
         trouble, fact=f"The update was rolled back, but the previous pods fail too. {trouble.fact}"

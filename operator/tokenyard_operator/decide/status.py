@@ -10,14 +10,18 @@ from tokenyard_api.resource.status import Condition, PoolStatus, Status
 from tokenyard_operator.decide.advertised import adapter_states, adapters_ready, capabilities_met, common
 from tokenyard_operator.decide.diagnosis import progress
 from tokenyard_operator.decide.findings import Finding
+from tokenyard_operator.decide.migration import inherited_defaults
 from tokenyard_operator.decide.observed import Observed, condition
 from tokenyard_operator.decide.plan import Plan
 from tokenyard_operator.decide.rollout import Rollout
 from tokenyard_operator.decide.troubles import Cause, Trouble
+from tokenyard_operator.render.config import commit_key
 from tokenyard_operator.render.names import FRONTEND, Json, Role, selector
+from tokenyard_operator.render.pods import has_safe_defaults
 
 _OF_CREDENTIALS = (Cause.SECRET_MISSING, Cause.REGISTRY_REFUSED, Reason.MODEL_GATED)
 _SCALED_TO_ZERO, _IDLE, _SCALING = "ScaledToZero", "Idle", "Scaling"
+_RESTRICTING = "Some frontends still lack the spec's keys or other restrictions."
 
 
 def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refused: Trouble | None) -> Status:
@@ -29,12 +33,12 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
         "FrontendReady": _role(plan, FRONTEND, observed),
         "CapabilitiesMet": capabilities_met(resource, pools, observed),
     }
-    adapters = adapter_states(resource, observed)
+    adapters = adapter_states(resource, plan.pins, observed)
     if resource.spec.capabilities.lora:
         parts["AdaptersReady"] = adapters_ready(adapters, observed)
     overall = _worst([*([Finding.of(refused)] if refused else []), *parts.values()])
     if overall.status == "True":
-        serves = Finding("True", "Serving", "The current spec is rolled out and serving.")
+        serves = Finding("True", "Serving", _serving_message(plan))
         overall = parts["WorkersReady"] if parts["WorkersReady"].reason in (_IDLE, _SCALING) else serves
     if resource.spec.paused and not overall.stalls:
         overall = overall._replace(reason="Paused", message=f"spec.paused is set. {overall.message}")
@@ -48,7 +52,10 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
         observed_generation=meta.generation,
         conditions=_conditions(findings, meta.generation, resource.status, observed.now),
         url=f"http://{meta.name}.{meta.namespace}.svc:{HTTP_PORT}/v1",
-        commit=plan.commit,
+        served_name=resource.spec.name if pools[0].proven else resource.status.get("servedName"),
+        admits=plan.exposure.admits,
+        inherited_defaults=resource.status.get("inheritedDefaults", []),
+        commit=plan.pins.models.get(commit_key(resource.spec)),
         engine_version=", ".join(sorted({view.engine_version for view in serving})) or asleep.engine_version,
         capabilities=common([v.capabilities for v in serving if v.capabilities]) or asleep.capabilities,
         pools=counts,
@@ -66,7 +73,22 @@ def assess_invalid(body: Json, problem: str, now: float) -> Status:
         _summary(Finding.of(Trouble(Cause.INVALID_SPEC, problem))),
     )
     conditions = _conditions(findings, generation, body.get("status", {}), now)
-    return Status(observed_generation=generation, conditions=conditions)
+    return Status(
+        observed_generation=generation,
+        conditions=conditions,
+        admits=body.get("status", {}).get("admits", ""),
+        inherited_defaults=inherited_defaults(body),
+    )
+
+
+def _serving_message(plan: Plan) -> str:
+    message = "The current spec is rolled out and serving."
+    if plan.exposure.admits == "Namespace":
+        message += " Only its own namespace may connect: to admit more, set apiKeys or frontend.allowFrom."
+    templates = (rollout.running.template for rollout in plan.rollouts.values() if rollout.running)
+    if not all(map(has_safe_defaults, templates)):
+        message += " Its pods lack this release's safe defaults: set the annotation tokenyard.dev/refresh."
+    return message
 
 
 def _worst(findings: Iterable[Finding]) -> Finding:
@@ -102,6 +124,8 @@ def _credentials(plan: Plan, observed: Observed) -> Finding:
     of_pods = (r.trouble for r in plan.rollouts.values() if r.trouble and r.trouble.reason in _OF_CREDENTIALS)
     if trouble := next(iter([*observed.polled.secret_troubles.values(), *of_pods]), None):
         return Finding.of(trouble)
+    if plan.rollouts[FRONTEND].restricting:
+        return Finding("False", "Restricting", _RESTRICTING)
     return Finding("True", "SecretsValid", "Every Secret that is named exists and is well formed.")
 
 
@@ -134,6 +158,8 @@ def _role(plan: Plan, role: Role, observed: Observed) -> Finding:
         return Finding.of(rollout.trouble)
     if rollout.in_preflight:
         return Finding("False", "Preflight", "A pod without a GPU is checking the change.")
+    if rollout.restricting:
+        return Finding("False", "Restricting", _RESTRICTING)
     if rollout.held:
         return Finding("False", "RollingOut", "The frontends change once the new workers are ready.")
     count, updated = _count(plan, role, observed), rollout.updated(observed)
@@ -153,10 +179,18 @@ def _role(plan: Plan, role: Role, observed: Observed) -> Finding:
         return Finding(
             "False", "Connecting", f"Pod {silent[0]} has not answered on port {FRONTEND_STATUS_PORT}."
         )
+    if groups := observed.differing(role):
+        return Finding.of(_difference(groups))
     if faulty := [view for pod in updated for view in observed.views(pod) if view.transfer_fault]:
         fact = f"Pod {faulty[0].name}: {faulty[0].transfer_fault}"
         return Finding.of(Trouble(Cause.TRANSFER_FAULT, fact, stalls=False))
     return Finding("True", "PodsReady", tally)
+
+
+def _difference(groups: list[list[str]]) -> Trouble:
+    listed = " against ".join(", ".join(names) for names in sorted(groups, key=len))
+    fact = f"Workers have different weights, templates or settings, and only one kind gets requests: {listed}"
+    return Trouble(Cause.WORKERS_DIFFER, fact)
 
 
 def _is_rolled_out(rollout: Rollout, desired: int, observed: Observed) -> bool:

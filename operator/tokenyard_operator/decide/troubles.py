@@ -12,6 +12,7 @@ class Cause(StrEnum):
 
     SECRET_MISSING = "SecretMissing"
     SECRET_MALFORMED = "SecretMalformed"
+    KEY_UNUSABLE = "KeyUnusable"
     REGISTRY_REFUSED = "RegistryRefused"
     IMAGE_NOT_FOUND = "ImageNotFound"
     IMAGE_PULL_FAILED = "ImagePullFailed"
@@ -27,6 +28,7 @@ class Cause(StrEnum):
     CONTAINER_FAILED = "ContainerFailed"
     CAPABILITY_MISSING = "CapabilityMissing"
     TRANSFER_FAULT = "TransferFault"
+    WORKERS_DIFFER = "WorkersDiffer"
     ADAPTER_FAILED = "AdapterFailed"
     INVALID_SPEC = "InvalidSpec"
 
@@ -34,6 +36,7 @@ class Cause(StrEnum):
 ADVICE: dict[str, str] = {
     Cause.SECRET_MISSING: "Create it.",
     Cause.SECRET_MALFORMED: "Correct it.",
+    Cause.KEY_UNUSABLE: "Give each entry a key of its own, on one line. The other keys work.",
     Cause.REGISTRY_REFUSED: "Check the image's name, and list a pull Secret in credentials.registries.",
     Cause.IMAGE_NOT_FOUND: "Check engine.image, or the chart's images.",
     Cause.IMAGE_PULL_FAILED: "Check that the node can reach the registry.",
@@ -49,10 +52,16 @@ ADVICE: dict[str, str] = {
     Cause.CONTAINER_FAILED: "Read the container's log.",
     Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
     Cause.TRANSFER_FAULT: "Workers do its work. Compare the pools' args, and check the network between them.",
+    Cause.WORKERS_DIFFER: "To restart them, change the resource's annotation tokenyard.dev/refresh.",
     Cause.ADAPTER_FAILED: "Correct or remove it in spec.adapters. Everything else goes on serving.",
     Cause.INVALID_SPEC: "Correct it, and check that the CRD is this operator's.",
     Reason.MODEL_NOT_FOUND: "Check model and revision. A private model needs credentials.",
     Reason.MODEL_GATED: "Accept its terms on the hub, and give a token in credentials.huggingFace.",
+    Reason.MODEL_UNSUPPORTED: "Choose a model that this vLLM can run on this kind of device.",
+    Reason.HUB_UNAVAILABLE: "It is tried again. If that lasts, check the route to the hub and its limits.",
+    Reason.CACHE_NOT_WRITABLE: "Let the pods' user or group write to the root of cache.claim.",
+    Reason.CACHE_FULL: "Give it a larger cache.size or cache.claim, or free the node's disk.",
+    Reason.GPU_UNUSABLE: "Check that node's driver and GPUs. Cordon it and delete the pod to try another.",
     Reason.BAD_ENGINE_FLAG: "Correct args, or the parser's name.",
     Reason.HOST_OUT_OF_MEMORY: "Raise the container's memory limit.",
     Reason.GPU_OUT_OF_MEMORY: "Use more gpus or a quantized model, or lower --gpu-memory-utilization.",

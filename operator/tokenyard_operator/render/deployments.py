@@ -20,9 +20,17 @@ def first_replicas(resource: InferenceDeployment, role: Role) -> int:
 
 
 def deployment(
-    resource: InferenceDeployment, role: Role, template: Json, replicas: int, await_dns: bool = False
+    resource: InferenceDeployment,
+    role: Role,
+    template: Json,
+    replicas: int,
+    await_dns: bool = False,
+    stop_old: bool = False,
 ) -> Json:
-    """With `await_dns`, an old pod stays until frontends are sure to know the one that replaces it."""
+    """With `await_dns`, an old pod stays until frontends are sure to know the one that replaces it.
+
+    With `stop_old`, old pods go even if no new one is ready.
+    """
     surge, unavailable = (0, 1) if replaces(resource, role) else ("25%", 0)
     return {
         "apiVersion": "apps/v1",
@@ -33,7 +41,7 @@ def deployment(
             "selector": {"matchLabels": selector(resource, role)},
             "strategy": {
                 "type": "RollingUpdate",
-                "rollingUpdate": {"maxSurge": surge, "maxUnavailable": unavailable},
+                "rollingUpdate": {"maxSurge": surge, "maxUnavailable": "100%" if stop_old else unavailable},
             },
             "minReadySeconds": DISCOVERY_SECONDS if await_dns else 0,
             # This value switches the deadline off: `engine.startupTimeout` is the one that counts.

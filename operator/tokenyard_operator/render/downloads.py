@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render.caches import CACHE, cache_claim, cache_mounts, cache_volume
 from tokenyard_operator.render.config import CA_BUNDLE, commit_key
 from tokenyard_operator.render.names import Json, config_name
 from tokenyard_operator.render.pods import variables
 from tokenyard_operator.settings import Settings
 
-CACHE = "/var/cache/tokenyard"
 MODEL_CLAIM = "/mnt/model"
 _TRUST = "/etc/tokenyard/trust"
 _NEVER_PROXIED = ("localhost", "127.0.0.1", "::1", ".svc", ".cluster.local")
@@ -33,28 +33,19 @@ def model_location(spec: Spec) -> str:
 def storage(resource: InferenceDeployment) -> Access:
     """The model's files. Nothing here is secret."""
     spec = resource.spec
-    env = variables({"HF_HOME": f"{CACHE}/huggingface", "XDG_CACHE_HOME": CACHE})
-    mounts: list[Json] = [{"name": "cache", "mountPath": CACHE}]
-    volumes = [{"name": "cache", **_cache_source(spec)}]
+    env = variables({"HF_HOME": f"{CACHE}/huggingface"})
+    mounts, volumes = cache_mounts(resource), [cache_volume(spec)]
     if spec.from_hub:
         pinned = {"name": config_name(resource), "key": commit_key(spec), "optional": True}
         env.append({"name": "TOKENYARD_COMMIT", "valueFrom": {"configMapKeyRef": pinned}})
     if spec.model.startswith("pvc://"):
         claim = spec.model.removeprefix("pvc://").partition("/")[0]
         # The kubelet cannot mount one claim as two volumes.
-        shared = spec.cache is not None and spec.cache.claim == claim
+        shared = cache_claim(spec) == claim
         mounts.append({"name": "cache" if shared else "model", "mountPath": MODEL_CLAIM, "readOnly": True})
         if not shared:
             volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
     return Access(env, mounts, volumes)
-
-
-def _cache_source(spec: Spec) -> Json:
-    if spec.cache is None:
-        return {"emptyDir": {}}
-    if spec.cache.claim:
-        return {"persistentVolumeClaim": {"claimName": spec.cache.claim}}
-    return {"emptyDir": {"sizeLimit": spec.cache.size}}
 
 
 def downloading(resource: InferenceDeployment, settings: Settings) -> Access:

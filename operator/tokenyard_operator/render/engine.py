@@ -2,9 +2,8 @@
 
 import json
 import re
-import shlex
-from contextlib import suppress
-from math import ceil, prod
+from dataclasses import replace
+from math import ceil
 
 from tokenyard_api import cpu
 from tokenyard_api.capabilities import options_for
@@ -12,14 +11,16 @@ from tokenyard_api.options import (
     ENGINE_HTTP_PORT,
     ENGINE_PORT,
     BridgeOptions,
+    EngineOptions,
     MockOptions,
     PoolName,
     SidecarOptions,
 )
 from tokenyard_api.resource.schema import seconds
-from tokenyard_api.resource.spec import Spec
+from tokenyard_api.resource.spec import Pool, Spec
 from tokenyard_operator.render.adapters import adapter_file
 from tokenyard_operator.render.downloads import model_location
+from tokenyard_operator.render.flags import take, user_flags
 from tokenyard_operator.render.pods import LINK_TLS
 from tokenyard_operator.render.transfers import transfer_flags
 from tokenyard_operator.settings import Settings
@@ -40,38 +41,53 @@ KV_EVENTS_FLAG = "--kv-events-config=" + json.dumps(
 )
 # With data parallelism, vLLM cannot give each rank such a socket.
 _OWN_KV_EVENTS = re.compile(r"--kv[-_]events[-_]config|--data[-_]parallel|-dp\b")
-_FLAG = re.compile(r"(--?[A-Za-z][-\w.]*)(=|\s+|$)(.*)", re.DOTALL)
-# A value in quotes, or one that more flags follow. JSON and templates are neither.
-_FOR_A_SHELL = re.compile(r"""['"]|(?![{\[])(.*\s)?--?[A-Za-z]""", re.DOTALL)
-_PARALLELISM = re.compile(r"(?:^| )(?:--([tpd])[a-z]+[-_]parallel[-_]size|-([tpd])p)[ =](\d+)")
+# What vLLM itself gives a step on several GPUs. A first request may compile kernels for minutes.
+_GPU_STALL_TIMEOUT = 300.0
+_DRAIN_TIMEOUT = 300.0
+# The flags that multiply an engine's ranks, besides tensor parallelism.
+_OTHER_PARALLELISM = (
+    ("--pipeline-parallel-size", "-pp"),
+    ("--data-parallel-size", "-dp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+)
 
 
-def engine_command(spec: Spec, name: PoolName, settings: Settings, preflight: bool = False) -> list[str]:
+def engine_command(spec: Spec, name: PoolName, settings: Settings) -> list[str]:
     if spec.engine.server == "vllm-rs":
-        # It has no way to check its flags without starting.
-        words = ["serve", model_location(spec), *(["--help"] if preflight else _vllm_rs_flags(spec, name))]
-        return ["python3", "-c", _START_VLLM_RS, *words]
-    process = MockOptions if spec.engine.server == "mock" else BridgeOptions
-    options = process(
-        model=model_location(spec),
-        revision=spec.revision,
-        served_name=spec.name,
-        preflight=preflight,
-        **options_for(process, spec),
+        return ["python3", "-c", _START_VLLM_RS, "serve", model_location(spec), *_vllm_rs_flags(spec, name)]
+    model = model_location(spec)
+    options: EngineOptions
+    if spec.engine.server == "mock":
+        options, tracing = MockOptions(model=model), []
+    else:
+        options = BridgeOptions(model=model, gpus=spec.pools[name].gpus or BridgeOptions.gpus)
+        collector = settings.tracing.endpoint
+        tracing = [f"--otlp-traces-endpoint={collector}"] if collector else []
+    options = replace(
+        options, revision=spec.revision, served_name=spec.name, **options_for(type(options), spec)
     )
-    collector = settings.tracing.endpoint if process is BridgeOptions else ""
-    tracing = [f"--otlp-traces-endpoint={collector}"] if collector else []
     return [*options.command(), "--", *tracing, *_engine_flags(spec, name)]
 
 
+def preflight_command(command: list[str]) -> list[str]:
+    """Made from a template's own command, so that it suits the template's image, of whichever release."""
+    if "--" not in command:
+        # vllm-rs cannot check its flags without starting. `serve MODEL --help` only shows that it runs.
+        return [*command[:5], "--help"]
+    end_of_options = command.index("--")
+    return [*command[:end_of_options], "--preflight", *command[end_of_options:]]
+
+
 def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
-    stock = spec.engine.server == "vllm-rs"
+    stock, pool = spec.engine.server == "vllm-rs", spec.pools[name]
     return SidecarOptions(
         pool=name,
         engine_server=spec.engine.server,
         link_tls=LINK_TLS,
         adapters=adapter_file(spec),
         startup_timeout=seconds(spec.engine.startup_timeout),
+        stall_timeout=_stall_timeout(spec, pool),
+        drain_timeout=seconds(pool.drain_timeout) if pool.drain_timeout else _DRAIN_TIMEOUT,
         model=model_location(spec) if stock else None,
         revision=spec.revision if stock else None,
         engine_arg=tuple(_vllm_rs_flags(spec, name)) if stock else (),
@@ -79,31 +95,26 @@ def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
     )
 
 
+def _stall_timeout(spec: Spec, pool: Pool) -> float:
+    if spec.engine.stall_timeout:
+        return seconds(spec.engine.stall_timeout)
+    return _GPU_STALL_TIMEOUT if pool.gpus else SidecarOptions.stall_timeout
+
+
 def _engine_flags(spec: Spec, name: PoolName) -> list[str]:
-    pool = spec.pools[name]
-    args = transfer_flags(spec, name)
-    args += (word for item in (*spec.engine.args, *pool.args) for word in _words(item))
-    if spec.engine.server == "mock":
-        return args
-    return [*(_tensor_parallelism(pool.gpus, args) if pool.gpus else cpu.FLAGS), *args]
+    on_cpu = spec.engine.server != "mock" and not spec.pools[name].gpus
+    return [*(cpu.FLAGS if on_cpu else ()), *transfer_flags(spec, name), *user_flags(spec, name).for_engine]
 
 
-def _words(item: str) -> list[str]:
-    """People write a flag and its value as one item of the list, and paste parts of a command line."""
-    if not (parts := _FLAG.fullmatch(item.strip())):
-        return [item]
-    flag, joint, value = parts.groups()
-    if _FOR_A_SHELL.match(value):
-        with suppress(ValueError):
-            return shlex.split(re.sub(r"\s\\\s", " ", item))
-    return [flag, value] if joint.isspace() else [parts[0]]
-
-
-def _tensor_parallelism(gpus: int, args: list[str]) -> list[str]:
-    """Takes the GPUs that pipeline and data parallelism leave."""
-    sizes = {long or short: max(int(size), 1) for long, short, size in _PARALLELISM.findall(" ".join(args))}
-    size = gpus // prod(sizes.values())
-    return [] if "t" in sizes or size < 2 else [f"--tensor-parallel-size={size}"]
+def _tensor_parallelism(gpus: int, flags: list[str]) -> list[str]:
+    """For vllm-rs, which has no bridge to work it out: the GPUs that other parallelism leaves."""
+    size = gpus
+    for names in _OTHER_PARALLELISM:
+        value, _ = take(flags, *names)
+        if value and value.isdecimal():
+            size //= max(int(value), 1)
+    chosen, _ = take(flags, "--tensor-parallel-size", "-tp")
+    return [] if chosen or size < 2 else [f"--tensor-parallel-size={size}"]
 
 
 def _vllm_rs_flags(spec: Spec, name: PoolName) -> list[str]:
@@ -117,5 +128,6 @@ def _vllm_rs_flags(spec: Spec, name: PoolName) -> list[str]:
         f"--engine-ready-timeout-secs={ceil(seconds(spec.engine.startup_timeout))}",
         "--scheduling-policy=priority",
         *([] if any(map(_OWN_KV_EVENTS.match, flags)) else [KV_EVENTS_FLAG]),
+        *_tensor_parallelism(spec.pools[name].gpus, flags),
         *flags,
     ]

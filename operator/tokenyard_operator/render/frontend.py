@@ -3,11 +3,19 @@
 from math import ceil
 
 from tokenyard_api.capabilities import options_for
-from tokenyard_api.options import FRONTEND_STATUS_PORT, HTTP_PORT, LINK_PORT, FrontendOptions
+from tokenyard_api.options import (
+    BUDGET_PER_BODY_BYTE,
+    FRONTEND_BASE_MEMORY,
+    FRONTEND_STATUS_PORT,
+    HTTP_PORT,
+    LINK_PORT,
+    FrontendOptions,
+)
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_api.resource.schema import seconds, size_in_bytes
+from tokenyard_api.resource.schema import quantity_in_bytes, seconds, size_in_bytes
 from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.adapters import adapter_file, adapter_mounts, adapter_volumes
+from tokenyard_operator.render.flags import user_flags
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import FRONTEND, Json, name_of
 from tokenyard_operator.render.pods import LINK_MOUNT, LINK_TLS, container, pod, probe
@@ -20,12 +28,9 @@ _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 
 
 def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
-    spec, options = resource.spec, _options(resource, settings)
-    mounts, volumes = [LINK_MOUNT, *adapter_mounts(spec)], adapter_volumes(resource)
-    if keys := spec.credentials.api_keys:
-        mounts.append({"name": _KEYS_VOLUME, "mountPath": API_KEYS, "readOnly": True})
-        # Without the Secret the folder is empty, and no key opens the door.
-        volumes.append({"name": _KEYS_VOLUME, "secret": {"secretName": keys.secret, "optional": True}})
+    spec, options = resource.spec, frontend_options(resource, settings)
+    mounts = [LINK_MOUNT, *adapter_mounts(spec), *key_mounts(spec)]
+    volumes = [*adapter_volumes(resource), *key_volumes(spec)]
     # Kubernetes makes a limit the request too, unless we set one, which might then exceed it.
     requests = {
         name: value for name, value in _REQUESTS.items() if name not in spec.frontend.resources.limits
@@ -48,24 +53,70 @@ def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
     return pod(resource, FRONTEND, settings, FRONTEND, parts)
 
 
-def has_api_keys(template: Json) -> bool:
-    return any(volume["name"] == _KEYS_VOLUME for volume in template["spec"].get("volumes", []))
+def limit_memory(template: Json, spec: Spec) -> Json:
+    """Gives a finished template the memory limit that follows from its budget, unless it has one."""
+    (frontend,) = (each for each in template["spec"]["containers"] if each["name"] == FRONTEND)
+    resources = frontend.get("resources", {})
+    if not isinstance(resources.get("limits", {}), dict) or "memory" in resources.get("limits", {}):
+        return template
+    requested = quantity_in_bytes(resources.get("requests", {}).get("memory")) or 0
+    mebibytes = ceil(max(_memory_budget(spec) + FRONTEND_BASE_MEMORY, requested) / 2**20)
+    limited = {"name": FRONTEND, "resources": {"limits": {"memory": f"{mebibytes}Mi"}}}
+    return merge(template, {"spec": {"containers": [limited]}})
+
+
+def _memory_budget(spec: Spec) -> int:
+    limits = spec.frontend.limits
+    if limits.memory:
+        return size_in_bytes(limits.memory)
+    if available := quantity_in_bytes(spec.frontend.resources.limits.get("memory")):
+        return max(available - FRONTEND_BASE_MEMORY, available // 4)
+    return max(FrontendOptions.memory_budget, BUDGET_PER_BODY_BYTE * size_in_bytes(limits.body_size))
+
+
+def key_mounts(spec: Spec) -> list[Json]:
+    mount = {"name": _KEYS_VOLUME, "mountPath": API_KEYS, "readOnly": True}
+    return [mount] if spec.credentials.api_keys else []
+
+
+def key_volumes(spec: Spec) -> list[Json]:
+    keys = spec.credentials.api_keys
+    # Without the Secret the folder is empty, and every request is refused.
+    return [{"name": _KEYS_VOLUME, "secret": {"secretName": keys.secret, "optional": True}}] if keys else []
+
+
+def key_secret(template: Json) -> str | None:
+    """The Secret from which a template's frontends take their API keys."""
+    volumes = {volume["name"]: volume for volume in template["spec"].get("volumes", [])}
+    name: str | None = volumes.get(_KEYS_VOLUME, {}).get("secret", {}).get("secretName")
+    return name
+
+
+def allowed_origins(spec: Spec) -> tuple[str, ...]:
+    """Those of the field and of vLLM's flag, as browsers write them."""
+    written = [*spec.frontend.allowed_origins, *user_flags(spec, "workers").origins]
+    return tuple(sorted({origin.lower().removesuffix("/") for origin in written}))
 
 
 def wait_for_worker(spec: Spec) -> float:
     """By default, a request that wakes a deployment is held for as long as its engine may take to start."""
-    chosen = seconds(spec.frontend.limits.wait_for_worker)
-    wakes = spec.scales_to_zero and chosen == FrontendOptions.wait_for_worker
-    return chosen + seconds(spec.engine.startup_timeout) if wakes else chosen
+    if chosen := spec.frontend.limits.wait_for_worker:
+        return seconds(chosen)
+    waking = seconds(spec.engine.startup_timeout) if spec.scales_to_zero else 0
+    return FrontendOptions.wait_for_worker + waking
 
 
-def _options(resource: InferenceDeployment, settings: Settings) -> FrontendOptions:
+def frontend_options(resource: InferenceDeployment, settings: Settings) -> FrontendOptions:
     spec, limits = resource.spec, resource.spec.frontend.limits
     return FrontendOptions(
         served_name=spec.name,
         workers=tuple(f"{name_of(resource, pool)}:{LINK_PORT}" for pool in spec.pools),
         link_tls=LINK_TLS,
         api_keys=API_KEYS if spec.credentials.api_keys else None,
+        allowed_origin=allowed_origins(spec),
+        share_cache=spec.shares_cache,
+        path_prefix=(spec.frontend.path_prefix or "").removesuffix("/"),
+        memory_budget=_memory_budget(spec),
         queue=limits.queue,
         wait_for_worker=wait_for_worker(spec),
         scales_to_zero=spec.scales_to_zero,

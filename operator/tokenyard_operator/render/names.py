@@ -18,6 +18,8 @@ PREFLIGHT: Final = "preflight"
 OWNER = f"{GROUP}/deployment"
 ROLE = f"{GROUP}/role"
 REVISION = f"{GROUP}/revision"
+# An annotation of pods. Those that 0.1.0 made lack it, and have that release's defaults until a refresh.
+SAFE_DEFAULTS = f"{GROUP}/safe-defaults"
 
 
 def roles(spec: Spec) -> dict[Role, Pool | Frontend]:

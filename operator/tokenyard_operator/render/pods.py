@@ -8,6 +8,7 @@ from tokenyard_api.resource.schema import SUBDOMAIN
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import (
     FRONTEND,
+    SAFE_DEFAULTS,
     Json,
     Role,
     labels,
@@ -33,6 +34,10 @@ _SPREAD_OVER = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
 def literal(text: str) -> str:
     """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` back into `$`."""
     return text.replace("$", "$$")
+
+
+def has_safe_defaults(template: Json) -> bool:
+    return SAFE_DEFAULTS in template["metadata"].get("annotations", {})
 
 
 def variables(values: Mapping[str, str]) -> list[Json]:
@@ -79,7 +84,7 @@ def pod(resource: InferenceDeployment, role: Role, settings: Settings, main: str
             {"name": "link", "secret": {"secretName": link_secret_name(resource)}},
         ],
     }
-    annotations = {"kubectl.kubernetes.io/default-container": main}
+    annotations = {"kubectl.kubernetes.io/default-container": main, SAFE_DEFAULTS: "1"}
     return {"metadata": {"annotations": annotations}, "spec": merge(common, spec)}
 
 

@@ -2,18 +2,18 @@
 
 from tokenyard_api.options import HTTP_PORT, LINK_PORT, PIPE_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.exposure import Exposure
 from tokenyard_operator.render.names import FRONTEND, Json, metadata, name_of, selector
 
 
-def frontend_service(resource: InferenceDeployment) -> Json:
-    service = resource.spec.frontend.service
+def frontend_service(resource: InferenceDeployment, exposure: Exposure) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": metadata(resource, resource.metadata.name, FRONTEND)
-        | {"annotations": service.annotations},
+        | {"annotations": exposure.annotations},
         "spec": {
-            "type": service.type,
+            "type": exposure.service_type,
             "ipFamilyPolicy": "PreferDualStack",
             "selector": selector(resource, FRONTEND),
             "ports": [{"name": "http", "port": HTTP_PORT, "appProtocol": "http"}],

@@ -42,6 +42,9 @@ def transfer_variables(spec: Spec, name: PoolName) -> list[Json]:
     values[DATA_PORTS] = f"{_FIRST_DATA_PORT}-{LAST_PORT}"
     if not spec.pools[name].gpus:
         values["UCX_TLS"] = "tcp"
+    if spec.prefill and name != "encode":
+        # NIXL can transfer the state of Mamba layers only in this layout.
+        values["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
     return [
         *({"name": f"{channel}_HOST", "valueFrom": own_address} for channel in SIDE_CHANNELS),
         *variables(values),

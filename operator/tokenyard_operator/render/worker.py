@@ -1,13 +1,15 @@
-"""A worker's pod: the engine, and the sidecar that is its only door."""
+"""A worker's pod: the engine, and the sidecar through which frontends reach it."""
 
 from math import ceil
 
 from tokenyard_api import cpu
 from tokenyard_api.options import LINK_PORT, PIPE_PORT, SIDECAR_STATUS_PORT, PoolName
 from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.schema import seconds
 from tokenyard_api.resource.spec import Pool, Spec
 from tokenyard_operator.render.adapters import adapter_mounts, adapter_volumes
-from tokenyard_operator.render.downloads import CACHE, Access, downloading, storage
+from tokenyard_operator.render.caches import cache_variables
+from tokenyard_operator.render.downloads import Access, downloading, storage
 from tokenyard_operator.render.engine import engine_command, sidecar_options
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import Json
@@ -19,12 +21,9 @@ ENGINE = "engine"
 SIDECAR = "sidecar"
 
 # The root is read-only, and the UID may have no entry in /etc/passwd, where torch looks for a name.
-_ANY_USER = {
-    "HOME": "/tmp",
-    "USER": "tokenyard",
-    "TORCHINDUCTOR_CACHE_DIR": f"{CACHE}/inductor",
-    "TRITON_CACHE_DIR": f"{CACHE}/triton",
-}
+_ANY_USER = {"HOME": "/tmp", "USER": "tokenyard"}
+# vLLM would post its hardware and settings to its makers, and the hub's client its versions.
+_NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # The sidecar starts a drain only for its own pod, so the kubelet cannot ask over HTTP.
 _DRAIN = f"""\
 from http.client import HTTPConnection
@@ -82,10 +81,7 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
     pool, mock = spec.pools[name], spec.engine.server == "mock"
     image = spec.engine.image or (settings.images.light if mock else settings.images.worker)
     mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *files.mounts, *downloads.mounts]
-    # The vLLM image asks NVIDIA's runtime for every GPU of the node, unless told otherwise.
-    on_cpu = {} if pool.gpus else cpu.ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"}
-    traced = {"OTEL_SERVICE_NAME": "tokenyard-engine"} if settings.tracing.endpoint else {}
-    own = variables(_ANY_USER | on_cpu | traced)
+    own = variables(_engine_variables(spec, pool, settings))
     engine = container(ENGINE, image, engine_command(spec, name, settings), mounts) | {
         "env": [*own, *files.env, *downloads.env, *transfer_variables(spec, name)],
         "resources": pool.resources.model_dump(exclude_defaults=True),
@@ -100,3 +96,16 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
     if store := spec.credentials.object_store:
         chosen["envFrom"] = [{"secretRef": {"name": store.secret}}]
     return merge(engine, chosen)
+
+
+def _engine_variables(spec: Spec, pool: Pool, settings: Settings) -> dict[str, str]:
+    values = _ANY_USER | _NO_TELEMETRY | cache_variables(spec)
+    if not pool.gpus:
+        # The vLLM image asks NVIDIA's runtime for every GPU of the node, unless told otherwise.
+        values |= cpu.ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"}
+    if settings.tracing.endpoint:
+        values["OTEL_SERVICE_NAME"] = "tokenyard-engine"
+    if spec.engine.stall_timeout:
+        # Or vLLM's own limit for a step would end the engine first.
+        values["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(ceil(seconds(spec.engine.stall_timeout)))
+    return values

@@ -1,0 +1,62 @@
+"""Where an engine keeps what it downloads and compiles.
+
+Compiled kernels and a model's own Python files are loaded as code. So on a claim that deployments share, each
+writes them to a folder of its own, and may write nothing else but the hub's cache.
+"""
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.spec import Spec
+from tokenyard_operator.render.names import Json
+
+CACHE = "/var/cache/tokenyard"
+# The pod's own, and gone with it.
+POD_CACHE = "/tmp/tokenyard-cache"
+
+_OWN_CACHE = f"{CACHE}-own"
+# Libraries that ignore XDG_CACHE_HOME, which vLLM and torch's extensions follow.
+_FOLDERS = {
+    "CUDA_CACHE_PATH": "cuda",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "HUMMING_CACHE_DIR": "humming",
+    "QUACK_CACHE_DIR": "quack",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+}
+
+
+def cache_claim(spec: Spec) -> str | None:
+    return spec.cache.claim if spec.cache else None
+
+
+def cache_volume(spec: Spec) -> Json:
+    if claim := cache_claim(spec):
+        return {"name": "cache", "persistentVolumeClaim": {"claimName": claim}}
+    size = spec.cache.size if spec.cache else None
+    return {"name": "cache", "emptyDir": {"sizeLimit": size} if size else {}}
+
+
+def cache_mounts(resource: InferenceDeployment) -> list[Json]:
+    if not cache_claim(resource.spec):
+        return [{"name": "cache", "mountPath": CACHE}]
+    own = f"deployments/{resource.metadata.name}"
+    return [
+        {"name": "cache", "mountPath": CACHE, "readOnly": True},
+        {"name": "cache", "mountPath": f"{CACHE}/huggingface", "subPath": f"{own}/huggingface"},
+        {"name": "cache", "mountPath": f"{CACHE}/huggingface/hub", "subPath": "huggingface/hub"},
+        {"name": "cache", "mountPath": _OWN_CACHE, "subPath": f"{own}/compiled"},
+    ]
+
+
+def cache_variables(spec: Spec) -> dict[str, str]:
+    return {
+        **compile_variables(_OWN_CACHE if cache_claim(spec) else CACHE),
+        # vLLM copies a bucket's small files here, and never removes those that the bucket has lost.
+        "VLLM_ASSETS_CACHE": f"{POD_CACHE}/assets",
+    }
+
+
+def compile_variables(root: str) -> dict[str, str]:
+    return {"XDG_CACHE_HOME": root} | {name: f"{root}/{folder}" for name, folder in _FOLDERS.items()}

@@ -1,0 +1,39 @@
+"""From where the API can be reached: the Service's type, and the peers that the NetworkPolicy admits."""
+
+from typing import Literal, NamedTuple
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.names import Json
+from tokenyard_operator.settings import Settings
+
+OWN_NAMESPACE: Json = {"podSelector": {}}
+
+
+class Exposure(NamedTuple):
+    service_type: str
+    # Those of the Service, which decide whether a cloud's load balancer is public.
+    annotations: dict[str, str]
+    # None admits everyone.
+    peers: list[Json] | None
+
+    @property
+    def admits(self) -> Literal["Everyone", "Namespace", "AllowFrom"]:
+        if self.peers is None:
+            return "Everyone"
+        return "Namespace" if self.peers == [OWN_NAMESPACE] else "AllowFrom"
+
+
+def exposure_of(resource: InferenceDeployment, settings: Settings, safe_defaults: bool = True) -> Exposure:
+    """Without `safe_defaults`, a keyless ClusterIP is open to every namespace, as it was in 0.1.0."""
+    spec, service = resource.spec, resource.spec.frontend.service
+    listed = spec.frontend.allow_from or settings.allow_from
+    peers: list[Json] | None
+    if not spec.network_policy:
+        peers = None
+    elif listed:
+        peers = [peer.model_dump(exclude_defaults=True) for peer in listed]
+    elif safe_defaults and service.type == "ClusterIP" and not spec.credentials.api_keys:
+        peers = [OWN_NAMESPACE]
+    else:
+        peers = None
+    return Exposure(service.type, service.annotations, peers)

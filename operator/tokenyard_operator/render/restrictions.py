@@ -1,0 +1,68 @@
+"""Gives a recorded frontend template the restrictions that the spec asks for, and changes nothing else.
+
+An edit may have to wait, or be refused. What it closes must not wait with it, so the operator first rolls out
+the template that works, restricted. Nothing here opens anything.
+"""
+
+from dataclasses import replace
+
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render.frontend import frontend_options, key_mounts, key_secret, key_volumes
+from tokenyard_operator.render.merge import merge
+from tokenyard_operator.render.names import FRONTEND, Json
+from tokenyard_operator.render.pods import literal
+from tokenyard_operator.settings import Settings
+
+
+def restricted(
+    template: Json, resource: InferenceDeployment, settings: Settings, new_keys: bool
+) -> Json | None:
+    """None if it allows no more than the spec does. Without `new_keys`, a template keeps any keys it has."""
+    spec, wanted = resource.spec, frontend_options(resource, settings)
+    if (running := _options_of(template)) is None:
+        return None
+    options = replace(
+        running,
+        api_keys=running.api_keys or wanted.api_keys,
+        allowed_origin=_origins(running, wanted),
+        share_cache=running.share_cache and wanted.share_cache,
+        media_host=tuple(host for host in running.media_host if host in wanted.media_host),
+        multimodal=running.multimodal and wanted.multimodal,
+        native_generate=running.native_generate and wanted.native_generate,
+    )
+    keys, secret = spec.credentials.api_keys, key_secret(template)
+    changes_keys = keys is not None and keys.secret != secret and (new_keys or secret is None)
+    if options == running and not changes_keys:
+        return None
+    # The template may be of an earlier release, whose image would not know these flags.
+    frontend: Json = {"name": FRONTEND, "image": settings.images.light}
+    frontend["command"] = [literal(word) for word in options.command()]
+    changes: Json = {"containers": [frontend]}
+    if changes_keys:
+        frontend["volumeMounts"] = key_mounts(spec)
+        changes["volumes"] = key_volumes(spec)
+    return merge(template, {"spec": changes})
+
+
+def _options_of(template: Json) -> FrontendOptions | None:
+    """None if `podTemplate` has replaced the command with one of its own."""
+    (frontend,) = (each for each in template["spec"]["containers"] if each["name"] == FRONTEND)
+    words = [str(word).replace("$$", "$") for word in frontend.get("command", [])]
+    if words[:3] != ["python3", "-m", FrontendOptions.module]:
+        return None
+    try:
+        return FrontendOptions.parse(words[3:])
+    except SystemExit:  # This is how argparse refuses a flag.
+        return None
+
+
+def _origins(running: FrontendOptions, wanted: FrontendOptions) -> tuple[str, ...]:
+    """No list means any origin with keys, and only loopback without."""
+    if "*" in wanted.allowed_origin or (wanted.api_keys and not wanted.allowed_origin):
+        return running.allowed_origin
+    if "*" in running.allowed_origin or (running.api_keys and not running.allowed_origin):
+        return wanted.allowed_origin
+    kept = tuple(origin for origin in running.allowed_origin if origin in wanted.allowed_origin)
+    keyed = running.api_keys or wanted.api_keys
+    return kept if kept or not keyed else wanted.allowed_origin or running.allowed_origin

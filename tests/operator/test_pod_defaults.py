@@ -1,0 +1,174 @@
+"""What engines and frontends get without being asked, and the fields that change it."""
+
+import pytest
+import yaml
+
+from tests.support.cluster import ROOT
+from tests.support.operator import resource
+from tests.support.simulation import LOADING, Simulation
+from tokenyard_api.options import BridgeOptions, FrontendOptions, SidecarOptions
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator.render import pod_template
+from tokenyard_operator.settings import Settings
+
+CLAIM = {"claim": "shared"}
+COMPILERS = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+COMPILERS += ("FLASHINFER_WORKSPACE_BASE", "TILELANG_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+def pod(role="workers", name="chat", **spec):
+    return pod_template(InferenceDeployment.parse(resource(name, **spec)), role, Settings())["spec"]
+
+
+def main(role="workers", **spec):
+    return pod(role, **spec)["containers"][0]
+
+
+def variables(container):
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
+
+
+def frontend(**spec):
+    return FrontendOptions.parse(main("frontend", **spec)["command"][3:])
+
+
+def sidecar(**spec):
+    return SidecarOptions.parse(pod(**spec)["initContainers"][0]["command"][3:])
+
+
+def mount_of(container, path):
+    around = (mount for mount in container["volumeMounts"] if f"{path}/".startswith(f"{mount['mountPath']}/"))
+    return max(around, key=lambda mount: len(mount["mountPath"]))
+
+
+def test_an_engine_sends_no_statistics_unless_asked_to():
+    assert variables(main()).get("VLLM_NO_USAGE_STATS") == "1"
+    asked = {"env": [{"name": "VLLM_NO_USAGE_STATS", "value": "0"}]}
+    assert variables(main(workers=asked))["VLLM_NO_USAGE_STATS"] == "0"
+
+
+def test_deployments_on_one_claim_can_both_write_only_to_the_hubs_cache():
+    def writable(name):
+        mounts = main(name=name, model="pvc://shared/llama", cache=CLAIM)["volumeMounts"]
+        return {m.get("subPath", "") for m in mounts if m["name"] == "cache" and not m.get("readOnly")}
+
+    assert writable("a") & writable("b") == {"huggingface/hub"}
+    assert all(path.startswith("deployments/a/") for path in writable("a") - {"huggingface/hub"})
+
+
+@pytest.mark.parametrize("cache", [None, CLAIM])
+def test_every_compiler_writes_to_the_cache_and_a_buckets_files_stay_in_the_pod(cache):
+    engine = main(cache=cache)
+    for name in COMPILERS:
+        mount = mount_of(engine, variables(engine).get(name, "/tmp"))
+        assert mount["name"] == "cache" and not mount.get("readOnly"), name
+    assert mount_of(engine, variables(engine)["VLLM_ASSETS_CACHE"])["name"] == "scratch"
+
+
+def test_a_prefill_pool_gets_the_layout_in_which_mamba_state_can_be_sent():
+    for role in ("workers", "prefill"):
+        assert variables(main(role, prefill={})).get("VLLM_SSM_CONV_STATE_LAYOUT") == "DS"
+    assert "VLLM_SSM_CONV_STATE_LAYOUT" not in variables(main())
+
+
+def preflight(**pool):
+    cluster = Simulation(workers={"rollout": "Replace"})
+    cluster.fate["preflight"] = LOADING
+    (check,) = cluster.apply(cache=CLAIM, workers={"rollout": "Replace"} | pool).pods_of("preflight").values()
+    assert check["metadata"]["labels"]["tokenyard.dev/role"] == "preflight"
+    return check["spec"]["containers"][0]
+
+
+def test_the_preflight_caches_nothing_where_workers_read_it():
+    engine = preflight(env=[{"name": "VLLM_CACHE_ROOT", "value": "/var/cache/tokenyard-own/mine"}])
+    for name in ("VLLM_CACHE_ROOT", *COMPILERS):
+        assert mount_of(engine, variables(engine)[name])["name"] == "scratch", name
+
+
+def test_the_bridge_and_the_preflight_get_the_number_of_gpus_and_no_guess_at_parallelism():
+    pool = {
+        "gpus": 4,
+        "args": ["--prefill-context-parallel-size", "2"],
+        "resources": {"requests": {"cpu": 9}},
+    }
+    check = preflight(**pool)
+    for engine in (main(workers=pool), check):
+        options, flags = BridgeOptions.parse_with_engine_args(engine["command"][3:])
+        assert flags == pool["args"]
+        assert (options.gpus, options.preflight) == (4, engine is check)
+    assert (
+        check["resources"]["limits"].keys() == {"cpu", "memory"}
+        and check["resources"]["requests"]["cpu"] != 9
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "sizes"),
+    [
+        ([], ["--tensor-parallel-size=4"]),
+        (["--prefill_context_parallel_size", "2"], ["--tensor-parallel-size=2"]),
+        (["-dp=2", "-pp 2"], []),
+        (["-tp", "2"], []),
+    ],
+)
+def test_vllm_rs_gets_the_gpus_that_other_parallelism_leaves(args, sizes):
+    command = main(workers={"gpus": 4}, engine={"server": "vllm-rs", "args": args})["command"]
+    assert [word for word in command if word.startswith("--tensor")] == sizes
+
+
+def test_an_engine_on_gpus_has_as_long_for_a_step_as_vllm_gives_it():
+    assert sidecar().stall_timeout >= 300
+    patient = {"engine": {"stallTimeout": "20m"}}
+    assert sidecar(**patient).stall_timeout == 1200
+    assert variables(main(**patient))["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] == "1200"
+
+
+@pytest.mark.parametrize(("pool", "seconds"), [({}, 300), ({"drainTimeout": "20m"}, 1200)])
+def test_a_worker_outlives_its_drain(pool, seconds):
+    assert sidecar(workers=pool).drain_timeout == seconds < pod(workers=pool)["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.parametrize(
+    "item", ["""--allowed-origins '["https://B.example/"]'""", '--allowed_origins=["https://b.example"]']
+)
+def test_vllms_flag_for_origins_goes_to_the_frontend(item):
+    spec = {"engine": {"args": [item, "--seed=1"]}}
+    assert BridgeOptions.parse_with_engine_args(main(**spec)["command"][3:])[1] == ["--seed=1"]
+    origins = frontend(frontend={"allowedOrigins": ["https://a.example"]}, **spec).allowed_origin
+    assert origins == ("https://a.example", "https://b.example")
+
+
+def test_origins_that_cannot_be_read_are_left_for_the_engine_to_refuse():
+    assert "--allowed-origins=a.example" in main(engine={"args": ["--allowed-origins=a.example"]})["command"]
+
+
+def test_a_path_prefix_may_end_in_a_slash():
+    assert [frontend(frontend={"pathPrefix": path}).path_prefix for path in ("/a/b/", "/")] == ["/a/b", ""]
+
+
+@pytest.mark.parametrize(("limits", "seconds"), [({}, 1830), ({"waitForWorker": "30s"}, 30)])
+def test_a_wake_is_awaited_for_as_long_as_the_spec_says(limits, seconds):
+    asleep = {"autoscaling": {"min": 0, "max": 1}}
+    assert frontend(workers=asleep, frontend={"limits": limits}).wait_for_worker == seconds
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget", "limit"),
+    [
+        ({}, 384, "768Mi"),
+        ({"limits": {"memory": "1Gi"}}, 1024, "1408Mi"),
+        ({"limits": {"bodySize": "100Mi"}}, 600, "984Mi"),
+        ({"resources": {"limits": {"memory": "2Gi"}}}, 1664, "2Gi"),
+        ({"resources": {"requests": {"memory": "1.5Gi"}}}, 384, "1536Mi"),
+    ],
+)
+def test_a_frontends_memory_limit_follows_its_budget(fields, budget, limit):
+    assert main("frontend", frontend=fields)["resources"].get("limits") == {"memory": limit}
+    assert frontend(frontend=fields).memory_budget == budget * 2**20
+
+
+@pytest.mark.parametrize("file", ["manifests/crd.yaml", "charts/tokenyard/files/crd.yaml"])
+def test_no_gitops_tool_prunes_the_crd(file):
+    notes = yaml.safe_load((ROOT / file).read_text())["metadata"]["annotations"]
+    assert set(notes["argocd.argoproj.io/sync-options"].split(",")) == {"Prune=false", "Delete=false"}
+    assert notes["kustomize.toolkit.fluxcd.io/prune"] == "disabled"
