@@ -8,8 +8,8 @@ source "$(dirname "$0")/lib.sh"
 # A second build waits, and then finds the layers of the first.
 exec 9>"$CACHE/images.lock" && flock 9
 ca=${PIP_CERT:-/etc/ssl/certs/ca-certificates.crt}
-log=$("${BUILDAH[@]}" build --layers --pull-never -f "$ROOT/Dockerfile.$1" --secret "id=ca,src=$ca" \
-  "${@:2}" "$ROOT" 2>&1) || die "$(tail -n 20 <<<"$log")"
+log=$("${BUILDAH[@]}" build --layers --pull-never -f "$SOURCE/Dockerfile.$1" --secret "id=ca,src=$ca" \
+  "${@:2}" "$SOURCE" 2>&1) || die "$(tail -n 20 <<<"$log")"
 
 # The tag follows the content, so pods are replaced exactly when the source has changed.
 id=$(tail -n 1 <<<"$log")

@@ -45,7 +45,7 @@ END
 ensure() { "$STATE/enter" kubectl create "$@" --dry-run=client -o yaml | "$STATE/enter" kubectl apply -f - >/dev/null; }
 ensure namespace tokenyard
 ensure secret docker-registry registry -n tokenyard --from-file ".dockerconfigjson=$STATE/registry-auth.json"
-"$STATE/enter" helm upgrade --install tokenyard "$ROOT/charts/tokenyard" -n tokenyard -f "$STATE/values.yaml" >/dev/null
+"$STATE/enter" helm upgrade --install tokenyard "$SOURCE/charts/tokenyard" -n tokenyard -f "$STATE/values.yaml" >/dev/null
 echo "$image" >"$STATE/image"
 "$STATE/enter" kubectl rollout status deployment -n tokenyard --timeout 300s >/dev/null
 wait
