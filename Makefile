@@ -32,9 +32,10 @@ check: lint
 test: lint
 	$(BIN)/pytest $(LANES) --numprocesses=3
 
-# With three lanes at once, these tests' engines do not fit into 24 GB.
+# Two lanes of these tests' engines need 24 GB, and one needs 16.
+ENGINE_LANES ?= 2
 test-all: lint
-	$(BIN)/pytest $(LANES) --numprocesses=2 --exhaustive
+	$(BIN)/pytest $(LANES) --numprocesses=$(ENGINE_LANES) --exhaustive
 
 # Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
 test-kind: $(INSTALLED)

@@ -3,8 +3,8 @@
 # Makes .venv, with everything, and .venv/light, with the packages of the light image.
 set -eu
 cd "$(dirname "$0")/.."
-"$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
-  { echo "Tokenyard needs Python 3.11 or later. Name one: make PYTHON=python3.11" >&2; exit 1; }
+"$1" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' ||
+  { echo "Tokenyard needs Python 3.11 to 3.14, as vLLM does. Name one: make PYTHON=python3.11" >&2; exit 1; }
 
 [ -x .venv/bin/pip ] || "$1" -m venv .venv
 [ -x .venv/bin/uv ] || .venv/bin/python -m pip install --quiet uv

@@ -12,16 +12,20 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The test of upgrades takes the first release from the history.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - name: Make room for vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       # Hosted runners cannot run the full node (it needs cgroup v1), so its tests are skipped and kind stands in.
-      - run: env -u CI make test-all
+      # They have 16 GB, which is enough for one lane of engines.
+      - run: env -u CI make test-all ENGINE_LANES=1
       - run: make test-kind
 
   publish:

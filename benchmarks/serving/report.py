@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 from statistics import median
 
@@ -47,7 +48,8 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def _machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores = f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()})"
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    cores = f"{count} cores ({model[1] if model else platform.machine()})"
     return f"{cores}, Python {platform.python_version()}, vLLM {VLLM_VERSION}"
 
 

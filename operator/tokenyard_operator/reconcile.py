@@ -169,15 +169,15 @@ class Loop:
             self._sizes = self._scaler.size(resource, answers, self._observe())
             warnings = await poller.warnings(self._key.namespace, [p for p in pods if p.is_being_set_up])
             self._reports_due = time.monotonic() + self._pace.reports
-        troubles, accounts, shared_pull = before.secret_troubles, before.account_secrets, self._shared_pull
-        if changed or troubles or time.monotonic() >= self._credentials_due:
-            troubles, accounts = (
-                await poller.secret_troubles(resource),
-                await poller.account_secrets(resource),
+        self._polled, shared_pull = before._replace(reports=reports, warnings=warnings), self._shared_pull
+        if changed or before.secret_troubles or time.monotonic() >= self._credentials_due:
+            self._polled = self._polled._replace(
+                secret_troubles=await poller.secret_troubles(resource),
+                account_secrets=await poller.account_secrets(resource),
+                keys_version=await poller.keys_version(resource),
             )
             shared_pull = await poller.shared_pull_secret(resource)
             self._credentials_due = time.monotonic() + _CREDENTIALS_SECONDS * self._operator.slowdown
-        self._polled = Polled(troubles, accounts, reports, warnings)
         rotated, self._shared_pull = shared_pull != self._shared_pull, shared_pull
         if rotated:
             self._secrets_due = 0

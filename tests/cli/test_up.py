@@ -132,3 +132,10 @@ def test_a_port_in_use_is_named(cli):
 
 def test_variables_expand_as_in_a_pod():
     assert expand("$(A) $$(A) $(B) $A $$$$", {"A": "$$"}) == "$$ $(A) $(B) $A $$"
+
+
+def test_a_key_of_two_lines_is_refused_without_being_shown(cli):
+    result = cli(
+        "chat", f"http://127.0.0.1:{free_port()}", "Hello", env={"TOKENYARD_API_KEY": "sesame\nmore"}
+    )
+    assert result.exit_code == 1 and "sesame" not in result.stderr

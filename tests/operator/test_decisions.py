@@ -230,3 +230,31 @@ def test_a_gpus_fault_is_named(line, reason, words):
     cluster.fate["workers"] = crashed(line)
     stalled = cluster.apply(model="org/other").condition("Stalled")
     assert stalled["reason"] == reason and words in stalled["message"]
+
+
+def notice(cluster):
+    return json.loads(cluster.objects["ConfigMap", "chat-downloads"]["data"].get("notice.json", "null"))
+
+
+def test_frontends_are_told_of_the_model_at_zero_workers_and_of_why_none_can_start():
+    cluster = Simulation(model="org/start")
+    cluster.new_report = described = {"servedNames": ["org/model"], "maxModelLen": 512}
+    assert notice(cluster.apply().apply(workers={"replicas": 0})) == described and not cluster.pods_of(
+        "workers"
+    )
+
+    cluster.fate["workers"] = NO_GPU
+    assert notice(cluster.apply()) == described
+    cluster.fate["workers"] = crashed("BadEngineFlag: unrecognized arguments: --private")
+    told = notice(cluster.apply(model="org/other"))
+    assert told.keys() == {"reason", "message"} and told["reason"] == "BadEngineFlag"
+    assert "--private" not in told["message"]
+
+
+def test_frontends_are_not_told_to_give_up_while_the_old_workers_serve_or_can_be_woken():
+    cluster = Simulation()
+    cluster.fate["workers"] = crashed("BadEngineFlag: unrecognized arguments")
+    assert notice(cluster.apply(model="org/other")) == {}
+    cluster.apply(workers={"replicas": 0})
+    cluster.apply(workers={"replicas": 0, "podTemplate": {"spec": {"hostNetwork": True}}})
+    assert cluster.condition("Stalled")["status"] == "True" and notice(cluster) == {}

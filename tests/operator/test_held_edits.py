@@ -66,3 +66,15 @@ def test_applying_the_first_file_again_brings_back_its_commit(kube):
     kube.edit("chat", model="org/model")
     assert commit() == first
     assert sum(event["reason"] == "CommitPinned" for event in kube.events("chat")) == 3
+
+
+def test_a_changed_key_makes_the_kubelet_refresh_the_frontends_volumes_now(kube):
+    def annotations():
+        return [pod["metadata"]["annotations"] for pod in kube.pods("chat", "frontend").values()]
+
+    kube.create(secret("keys", {"alice": "sesame", "bob": "leaked"}))
+    kube.create(resource(credentials={"apiKeys": {"secret": "keys"}}))
+    kube.wait("chat", "Ready")
+    before = annotations()
+    kube.patch("Secret", "keys", {"data": {"bob": None}})
+    eventually(lambda: all(notes not in before for notes in annotations()), interval=0.25)

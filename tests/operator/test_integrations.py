@@ -5,9 +5,13 @@ import json
 import jsonschema
 import pytest
 import yaml
+from cloudcoil.models.fluxcd.kustomize.v1 import Kustomization
+from cloudcoil.models.keda.v1alpha1 import ScaledObject
+from cloudcoil.models.prometheus_operator.v1 import PodMonitor, PrometheusRule
+from pydantic import ValidationError
 
 from tests.support.cluster import ROOT, run
-from tests.support.operator import resource
+from tests.support.operator import overlay, resource
 from tests.support.prometheus import monitoring_objects
 from tokenyard_api.resource import KIND
 
@@ -15,38 +19,34 @@ INTEGRATIONS = ROOT / "manifests/integrations"
 EXAMPLES = sorted(ROOT.glob("manifests/examples/*.yaml"))
 
 
-def open_definition(body):
-    """The other projects' own CRDs are in no package, so this one takes any `spec`."""
-    (group, version), plural = body["apiVersion"].split("/"), body["kind"].lower() + "s"
-    spec = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {
-            "name": f"{plural}.{group}",
-            "annotations": {"api-approved.kubernetes.io": "unapproved"},
-        },
-        "spec": {
-            "group": group,
-            "names": {"kind": body["kind"], "plural": plural},
-            "scope": "Namespaced",
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-        },
-    }
+# Generated from those projects' own CRDs.
+MODELS = {model.__name__: model for model in (Kustomization, PodMonitor, PrometheusRule, ScaledObject)}
+
+
+def examples(cluster_tools):
+    bodies = [yaml.safe_load(file.read_text()) for file in (*EXAMPLES, *INTEGRATIONS.glob("*.yaml"))]
+    return bodies + monitoring_objects(cluster_tools)
 
 
 @pytest.mark.control_plane
-def test_every_example_passes_a_server_side_dry_run(control_plane, operator, cluster_tools):
-    bodies = [yaml.safe_load(file.read_text()) for file in (*EXAMPLES, *INTEGRATIONS.glob("*.yaml"))]
-    bodies += monitoring_objects(cluster_tools)
+def test_the_examples_of_our_own_and_built_in_kinds_pass_a_server_side_dry_run(
+    control_plane, operator, cluster_tools
+):
+    bodies = [body for body in examples(cluster_tools) if body["kind"] not in (*MODELS, "HTTPRoute")]
     bodies.append(yaml.safe_load(control_plane.kubectl("kustomize", INTEGRATIONS / "kustomize/production")))
     assert bodies[-1]["spec"]["workers"]["autoscaling"]["min"] == 2
-    foreign = {body["kind"]: body for body in bodies if body["kind"] not in (KIND, "ConfigMap", "Ingress")}
-    control_plane.apply(*map(open_definition, foreign.values()))
-    control_plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
     flags = ("--dry-run=server", "--validate=strict", "--namespace=tokenyard", "--filename=-")
     assert control_plane.kubectl("apply", *flags, input=yaml.safe_dump_all(bodies)).count("\n") == len(bodies)
+
+
+@pytest.mark.control_plane
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_example_for_another_project_fits_its_schema_and_a_misspelt_one_does_not(cluster_tools, kind):
+    bodies = [body for body in examples(cluster_tools) if body["kind"] == kind]
+    for body in bodies:
+        MODELS[kind].model_validate(body, extra="forbid", by_name=False)
+    with pytest.raises(ValidationError, match="misspelt"):
+        MODELS[kind].model_validate(overlay(bodies[0], {"spec": {"misspelt": 1}}), extra="forbid")
 
 
 @pytest.mark.control_plane

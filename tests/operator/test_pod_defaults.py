@@ -9,6 +9,7 @@ from tests.support.simulation import LOADING, Simulation
 from tokenyard_api.options import BridgeOptions, FrontendOptions, SidecarOptions
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render import pod_template
+from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.settings import Settings
 
 CLAIM = {"claim": "shared"}
@@ -172,3 +173,11 @@ def test_no_gitops_tool_prunes_the_crd(file):
     notes = yaml.safe_load((ROOT / file).read_text())["metadata"]["annotations"]
     assert set(notes["argocd.argoproj.io/sync-options"].split(",")) == {"Prune=false", "Delete=false"}
     assert notes["kustomize.toolkit.fluxcd.io/prune"] == "disabled"
+
+
+@pytest.mark.parametrize(
+    "pool", [{"args": ["--api-key sesame"]}, {"env": [{"name": "VLLM_API_KEY", "value": "sesame"}]}]
+)
+def test_a_key_for_vllm_rs_is_refused_because_the_api_would_stay_open(pool):
+    with pytest.raises(TemplateRefused, match=r"credentials\.apiKeys"):
+        pod(engine={"server": "vllm-rs"}, workers=pool)

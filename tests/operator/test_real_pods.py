@@ -1,6 +1,7 @@
 """Credentials, confinement and rollouts, in real pods with the mock engine."""
 
 import json
+from functools import partial
 
 import httpx
 import pytest
@@ -99,3 +100,15 @@ def test_replace_needs_no_spare_gpu_and_rolls_back_a_crash(node, on_node, one_gp
     (restored,) = on_node.pods("chat").values()
     assert restored["spec"]["containers"][0]["command"] == pod["spec"]["containers"][0]["command"]
     assert on_node.conditions("chat")["Stalled"]["status"] == "True"
+
+
+def test_a_request_that_would_wake_a_broken_model_is_refused_at_once(node, on_node):
+    asleep = {"autoscaling": {"min": 0, "max": 1}}
+    on_node.create(mock(engine={"args": ["--no-such-flag"]}, workers=asleep))
+    on_node.wait("chat", "Stalled", "BadEngineFlag", timeout=400)
+    url = node.url("chat", on_node.namespace)
+    with node.network():
+        health = partial(httpx.get, f"{url}/health", trust_env=False)
+        eventually(lambda: "BadEngineFlag" in health().text, 300, 0.5, tolerate=(httpx.ConnectError,))
+        refused = complete(url, MODEL)
+        assert (health().status_code, refused.status_code) == (503, 503) and "BadEngineFlag" in refused.text

@@ -123,7 +123,7 @@ def test_only_the_engine_gets_what_downloads_need(server):
     for word in ("hub-token", "store-keys", "http://mirror", "http://squid", "SSL_CERT_FILE"):
         assert word in json.dumps(worker["containers"]) and word not in others
     objects = render(InferenceDeployment.parse(resource()), Settings.model_validate(settings))
-    assert [list(o["data"].values()) for o in objects if o["kind"] == "ConfigMap"] == [["PEM"]]
+    assert [o["data"]["ca-bundle.crt"] for o in objects if o["kind"] == "ConfigMap"] == ["PEM"]
 
 
 def test_one_claim_can_hold_the_model_and_the_cache():

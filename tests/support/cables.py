@@ -1,18 +1,22 @@
 """Carries ports from another loopback address, and fails as a network does."""
 
 import asyncio
+import sys
 from contextlib import suppress
 from functools import partial
+
+# Only Linux gives all of 127.0.0.0/8 to the loopback device.
+HOST = "127.0.0.2" if sys.platform == "linux" else "::1"
 
 
 class Cable:
     def __init__(self, *ports):
-        self.address, self._ports, self._open = f"127.0.0.2:{ports[0]}", ports, set()
+        self.address = f"[{HOST}]:{ports[0]}" if ":" in HOST else f"{HOST}:{ports[0]}"
+        self._ports, self._open = ports, set()
 
     async def __aenter__(self):
         self._servers = [
-            await asyncio.start_server(partial(self._connect, port), "127.0.0.2", port)
-            for port in self._ports
+            await asyncio.start_server(partial(self._connect, port), HOST, port) for port in self._ports
         ]
 
     async def __aexit__(self, *_):

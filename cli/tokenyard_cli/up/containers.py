@@ -108,6 +108,7 @@ class Layout:
             workers=tuple(self._links),
             host=LOOPBACK,
             port=port,
+            notice=None,
             status_port=status_port,
             link_tls=self._link_tls,
             adapters=self._adapters,

@@ -39,6 +39,11 @@ class Poller:
                 troubles[need] = trouble
         return troubles
 
+    async def keys_version(self, resource: InferenceDeployment) -> str:
+        keys = resource.spec.credentials.api_keys
+        secret = await self._read("Secret", resource.metadata.namespace, keys.secret) if keys else None
+        return str(secret["metadata"]["resourceVersion"]) if secret else ""
+
     async def shared_pull_secret(self, resource: InferenceDeployment) -> Json | None:
         """The chart's pull Secret, if this namespace may have it and it is sound."""
         if need := credentials.shared_need(resource, self._settings):

@@ -63,6 +63,8 @@ class Polled(NamedTuple):
     reports: dict[str, list[WorkerReport]]
     # The reason and message of the warning Events of each pod that is being set up.
     warnings: dict[str, list[tuple[str, str]]]
+    # The resource version of the Secret of API keys.
+    keys_version: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ class Observed:
     # The objects that the resource owns.
     objects: list[Json] = field(default_factory=list)
     sizes: dict[Role, Sizing] = field(default_factory=dict)
+
+    @property
+    def config(self) -> dict[str, str]:
+        """The entries of the resource's ConfigMap."""
+        return next((body.get("data", {}) for body in self.find("ConfigMap")), {})
 
     def pods_of(self, role: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role == role]

@@ -13,7 +13,7 @@ _ADAPTERS_REMEMBERED = 512
 
 
 def pin_commits(resource: InferenceDeployment, pools: Iterable[Rollout], observed: Observed) -> Pins:
-    pins = Pins.read(next((body.get("data", {}) for body in observed.find("ConfigMap")), {}))
+    pins = Pins.read(observed.config)
     views = (view for rollout in pools for pod in rollout.updated(observed) for view in observed.routed(pod))
     if resource.spec.from_hub and (commit := next((view.commit for view in views if view.commit), None)):
         pins.models.setdefault(commit_key(resource.spec), commit)

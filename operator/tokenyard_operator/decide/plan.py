@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from tokenyard_api.notices import Notice
 from tokenyard_api.options import PoolName
 from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.decide.exposure import expose
+from tokenyard_operator.decide.notices import notice_for
 from tokenyard_operator.decide.observed import Observed
 from tokenyard_operator.decide.pins import pin_commits
 from tokenyard_operator.decide.revisions import Verdict
@@ -20,6 +22,7 @@ from tokenyard_operator.settings import Settings
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _ADAPTERS = f"{GROUP}/adapters"
+_FILES = f"{GROUP}/files"
 # Seconds for which a restricted frontend may lack a node or a volume before the old ones are stopped.
 _RESTRICTING_PATIENCE = 30
 
@@ -48,8 +51,12 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
 
     pins = pin_commits(resource, pools.values(), observed)
     exposure = expose(resource, settings, frontend, observed)
+    notice = notice_for(pools["workers"], observed)
     templates = [revision.template for rollout in pools.values() for revision in rollout.revisions]
-    objects = [*surroundings(resource, settings, exposure), config_map(resource, settings, templates, pins)]
+    objects = [
+        *surroundings(resource, settings, exposure),
+        config_map(resource, settings, templates, pins, notice),
+    ]
     replicas = {role: _replicas(resource, rollout, observed) for role, rollout in rollouts.items()}
     untouched: list[str] = []
     for role, rollout in rollouts.items():
@@ -61,7 +68,7 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
             untouched += [body["metadata"]["name"] for body in observed.find("Deployment", role)]
     for name, rollout in pools.items():
         objects += _preflight(resource, name, rollout, observed)
-    nudges = _nudges(resource, pins, observed)
+    nudges = _nudges(resource, pins, notice, observed)
     return Plan(objects, untouched, rollouts, pins, exposure, replicas, _costs(observed), nudges)
 
 
@@ -91,10 +98,19 @@ def _costs(observed: Observed) -> dict[str, dict[str, str]]:
     }
 
 
-def _nudges(resource: InferenceDeployment, pins: Pins, observed: Observed) -> dict[str, dict[str, str]]:
-    """Any change to a pod makes the kubelet refresh its list of adapters now, and not within a minute."""
-    note = {_ADAPTERS: digest(adapter_list(resource.spec, pins.adapters))}
-    return {pod.name: note for pod in observed.pods if pod.alive and resource.spec.capabilities.lora}
+def _nudges(
+    resource: InferenceDeployment, pins: Pins, notice: Notice, observed: Observed
+) -> dict[str, dict[str, str]]:
+    """Any change to a pod makes the kubelet refresh its volumes now, and not within a minute."""
+    nudges: dict[str, dict[str, str]] = {pod.name: {} for pod in observed.pods if pod.alive}
+    if resource.spec.capabilities.lora:
+        adapters = digest(adapter_list(resource.spec, pins.adapters))
+        for notes in nudges.values():
+            notes[_ADAPTERS] = adapters
+    for pod in observed.pods_of(FRONTEND):
+        if pod.alive:
+            nudges[pod.name][_FILES] = digest([repr(notice), observed.polled.keys_version])
+    return nudges
 
 
 def _awaits_dns(rollout: Rollout, wanted: int, observed: Observed) -> bool:

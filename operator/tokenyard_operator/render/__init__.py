@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tokenyard_api.notices import Notice
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.config import Pins, config_map
 from tokenyard_operator.render.deployments import deployment, first_replicas
@@ -20,7 +21,7 @@ def render(resource: InferenceDeployment, settings: Settings) -> list[Json]:
     templates = {role: pod_template(resource, role, settings) for role in roles(resource.spec)}
     return [
         *surroundings(resource, settings, exposure_of(resource, settings)),
-        config_map(resource, settings, templates.values(), Pins({}, {})),
+        config_map(resource, settings, templates.values(), Pins({}, {}), Notice()),
         *(deployment(resource, role, pod, first_replicas(resource, role)) for role, pod in templates.items()),
     ]
 

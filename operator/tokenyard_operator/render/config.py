@@ -1,4 +1,4 @@
-"""The ConfigMap of what engines need to download: pinned commits, adapters, and the CA bundle.
+"""The ConfigMap of what changes without a rollout: pinned commits, adapters, the CA bundle and the notice.
 
 A pod refers to its commit by an optional key, so writing the commit there later restarts nothing.
 """
@@ -7,9 +7,12 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
+import msgspec
+
+from tokenyard_api.notices import Notice
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
-from tokenyard_operator.render import adapters
+from tokenyard_operator.render import adapters, notices
 from tokenyard_operator.render.names import Json, config_name, digest, metadata
 from tokenyard_operator.settings import Settings
 
@@ -37,13 +40,14 @@ class Pins(NamedTuple):
 
 
 def config_map(
-    resource: InferenceDeployment, settings: Settings, templates: Iterable[Json], pins: Pins
+    resource: InferenceDeployment, settings: Settings, templates: Iterable[Json], pins: Pins, notice: Notice
 ) -> Json:
     """Keeps a model's commit for as long as one of the pod templates refers to it."""
     text = json.dumps(list(templates))
     data = {**pins.models, adapters.ENTRY: adapters.adapter_list(resource.spec, pins.adapters)}
     data |= {CA_BUNDLE: settings.ca_bundle} if settings.ca_bundle else {}
     data = {key: value for key, value in data.items() if key in text}
+    data[notices.ENTRY] = msgspec.json.encode(notice).decode()
     if pins.adapters:
         data[_ADAPTER_COMMITS] = "".join(f"{key} {commit}\n" for key, commit in pins.adapters.items())
     return {

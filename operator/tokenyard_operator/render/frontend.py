@@ -18,6 +18,7 @@ from tokenyard_operator.render.adapters import adapter_file, adapter_mounts, ada
 from tokenyard_operator.render.flags import user_flags
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import FRONTEND, Json, name_of
+from tokenyard_operator.render.notices import NOTICE_FILE, NOTICE_MOUNT, notice_volume
 from tokenyard_operator.render.pods import LINK_MOUNT, LINK_TLS, container, pod, probe
 from tokenyard_operator.settings import Settings
 
@@ -29,8 +30,8 @@ _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 
 def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
     spec, options = resource.spec, frontend_options(resource, settings)
-    mounts = [LINK_MOUNT, *adapter_mounts(spec), *key_mounts(spec)]
-    volumes = [*adapter_volumes(resource), *key_volumes(spec)]
+    mounts = [LINK_MOUNT, NOTICE_MOUNT, *adapter_mounts(spec), *key_mounts(spec)]
+    volumes = [notice_volume(resource), *adapter_volumes(resource), *key_volumes(spec)]
     # Kubernetes makes a limit the request too, unless we set one, which might then exceed it.
     requests = {
         name: value for name, value in _REQUESTS.items() if name not in spec.frontend.resources.limits
@@ -121,6 +122,7 @@ def frontend_options(resource: InferenceDeployment, settings: Settings) -> Front
         wait_for_worker=wait_for_worker(spec),
         scales_to_zero=spec.scales_to_zero,
         adapters=adapter_file(spec),
+        notice=NOTICE_FILE,
         otlp_endpoint=settings.tracing.endpoint or None,
         body_size=size_in_bytes(limits.body_size),
         body_timeout=seconds(limits.body_timeout),

@@ -11,6 +11,7 @@ from tokenyard_operator.render.adapters import adapter_mounts, adapter_volumes
 from tokenyard_operator.render.caches import cache_variables
 from tokenyard_operator.render.downloads import Access, downloading, storage
 from tokenyard_operator.render.engine import engine_command, sidecar_options
+from tokenyard_operator.render.flags import take, user_flags
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import Json
 from tokenyard_operator.render.pods import LINK_MOUNT, container, pod, probe, variables
@@ -36,6 +37,7 @@ sidecar.getresponse()
 def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings) -> Json:
     spec, pool = resource.spec, resource.spec.pools[name]
     _check_gpus(pool)
+    _check_no_engine_key(spec, name)
     files, downloads = storage(resource), downloading(resource, settings)
     shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
     parts: Json = {
@@ -56,6 +58,16 @@ def _check_gpus(pool: Pool) -> None:
             wanted = pool.gpus if name == pool.gpu_resource else 0 if name.endswith("/gpu") else amount
             if str(amount) != str(wanted):
                 raise TemplateRefused(f"resources.{kind} cannot set {name}: use gpus and gpuResource")
+
+
+def _check_no_engine_key(spec: Spec, name: PoolName) -> None:
+    """The bridge refuses one itself. vllm-rs would take it, and the frontends would still let everyone in."""
+    key, _ = take(user_flags(spec, name).for_engine, "--api-key")
+    in_environment = any(variable.name == "VLLM_API_KEY" for variable in spec.pools[name].env)
+    if spec.engine.server == "vllm-rs" and (key or in_environment):
+        raise TemplateRefused(
+            "args or env give the engine a key, which guards nothing: use credentials.apiKeys"
+        )
 
 
 def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> Json:
