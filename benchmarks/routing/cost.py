@@ -1,19 +1,19 @@
 """The CPU that routing takes for one request, in the frontend and in the sidecar."""
 
+import asyncio
 import random
 import time
+from unittest.mock import Mock
 
 import msgspec
 
+from tests.support.fleets import add_worker, new_fleet, request_of
 from tokenyard_api import prefixes
-from tokenyard_api.options import FrontendOptions
-from tokenyard_api.stubs.link_pb2 import CacheChange, ModelCard, Start
-from tokenyard_frontend.execution.legs import OneToken
-from tokenyard_frontend.models.library import Library
-from tokenyard_frontend.models.model import Model
+from tokenyard_api.stubs.link_pb2 import CacheChange, Start
+from tokenyard_frontend.execution.generate import Generation, Template
 from tokenyard_frontend.pools import routing
-from tokenyard_frontend.pools.fleet import Fleet
-from tokenyard_frontend.workers.worker import Worker
+from tokenyard_frontend.pools.tickets import next_order
+from tokenyard_frontend.workers.link import Journal
 from tokenyard_worker.sidecar.cache.events import decode_batch
 from tokenyard_worker.sidecar.cache.mirror import Mirror
 
@@ -26,27 +26,25 @@ def rows() -> list[list[str]]:
     for length in (1000, 3150):
         shared = chance.choices(range(50_000), k=length // 3)
         prompts = [shared + chance.choices(range(50_000), k=length - len(shared)) for _ in range(REQUESTS)]
-        result.append([f"{length:,}", f"{_choosing(prompts, chance):.0f}", f"{_mirroring(prompts):.0f}"])
+        choosing = asyncio.run(_choosing(prompts, chance))
+        result.append([f"{length:,}", f"{choosing:.0f}", f"{_mirroring(prompts):.0f}"])
     return result
 
 
-def _choosing(prompts: list[list[int]], chance: random.Random) -> float:
+async def _choosing(prompts: list[list[int]], chance: random.Random) -> float:
     """Every worker has the first third of each prompt, and one has most of the rest."""
-    options, library = FrontendOptions(served_name="m"), Library(None)
-    fleet, model = Fleet(options, library), Model(ModelCard(fingerprint="f", served_names=["m"]))
-    pool, workers = fleet.dispatcher, [Worker("", options, library, fleet) for _ in range(WORKERS)]
+    fleet = new_fleet()
+    workers = [add_worker(fleet) for _ in range(WORKERS)]
     for worker in workers:
-        worker.models, worker.serves, worker.bit = {"m": model}, {"f": ""}, pool.caches.join()
         worker.load.add(chance.randrange(28, 36))
-    fleet.catalogue.update(workers)
-    requests = [OneToken(pool, "f", Start(packed_prompt=prefixes.packed(prompt))) for prompt in prompts]
     for prompt in prompts:
         keys = prefixes.keys(prefixes.packed(prompt[:-400]), prefixes.root("", ""))
-        pool.caches.apply(chance.choice(workers).bit, CacheChange(stored=keys))
+        fleet.decode.prefixes.apply(chance.choice(workers).bit, CacheChange(stored=keys))
+    request, template, sink = request_of(), Template(Start()), Mock()
+    sequences = [Generation(template, prefixes.packed(prompt), 1, 0, Journal(), sink) for prompt in prompts]
     began = time.process_time()
-    for request in requests:
-        fleet.catalogue.find("m")
-        routing.choose(workers, request)
+    for sequence in sequences:
+        routing.choose(workers, sequence.ticket(fleet.find(request).requirement, next_order(0), fleet))
     return (time.process_time() - began) * 1e6 / REQUESTS
 
 

@@ -119,11 +119,11 @@ def test_a_batch_is_spread_and_only_what_a_dying_worker_held_is_done_again(yard,
     texts = [str(n) for n in range(100)]
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(embed, frontend, texts)
-        # It is given 11: those that it runs, and a few more.
-        eventually(lambda: doomed.engine.activity().waiting == 3)
+        # It is given 10: those that it runs, and a few more.
+        eventually(lambda: doomed.engine.activity().waiting == 2)
         doomed.engine.kill()
     assert vectors(reply.result()) == expected(*texts)
-    assert 11 <= frontend.metric("tokenyard_failovers_total") < len(texts)
+    assert 10 <= frontend.metric("tokenyard_failovers_total") < len(texts)
 
 
 def test_a_model_that_the_frontend_cannot_reproduce_falls_back_to_text(yard, tmp_path):

@@ -1,7 +1,6 @@
 """Workers that are missing, busy, replaced, or lost in the middle of a stream."""
 
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -93,7 +92,7 @@ def test_a_request_that_kills_engines_is_tried_on_two(yard, choices):
     frontend = yard.frontend(*workers).wait_for_workers()
     reply = frontend.complete("[mock: crash]", n=choices)
     assert reply.status_code == 500
-    assert "Two engines failed" in reply.json()["error"]["message"]
+    assert "2 engines failed" in reply.json()["error"]["message"]
     assert frontend.wait_for_workers(1).complete("Hi").status_code == 200
 
 
@@ -122,26 +121,20 @@ def test_the_queue_is_bounded_and_ordered_by_priority(yard, background):
             body = {"prompt": "Hi", "priority": priority}
             asked.append(background(frontend.client.post, "/v1/completions", json=body, headers=headers))
             eventually(lambda: frontend.report().queued == len(asked))
-        refused = frontend.complete("Hi")
+        refused = frontend.complete("Hi", priority=5)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     assert [reply.result().status_code for reply in asked] == [200] * 3
     log = eventually(lambda: frontend.output().count("priority ") == 3 and frontend.output())
     assert log.index("priority -5") < log.index("priority 5")
 
 
-def test_requests_that_are_read_or_held_have_a_place_in_the_queue_and_keep_it(yard, background):
+def test_requests_that_are_held_have_a_place_in_the_queue_and_keep_it(yard, background):
     engine = f"127.0.0.1:{free_port()}"
     worker = yard.worker(EngineServer(engine), engine_server="mock")
-    frontend = yard.frontend(worker, queue=3, scales_to_zero=True, wait_for_worker=300).wait_for_workers(0)
+    frontend = yard.frontend(worker, queue=8, scales_to_zero=True, wait_for_worker=300).wait_for_workers(0)
     held = [background(frontend.complete, "Hi", n=4) for _ in range(2)]
-    eventually(lambda: frontend.report().queued == 2)
-    with socket.create_connection(("127.0.0.1", frontend.options.port)) as slow:
-        slow.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-            b"Content-Length: 99\r\nExpect: 100-continue\r\n\r\n"
-        )
-        assert b"100 Continue" in slow.recv(100)
-        assert frontend.complete("Hi").status_code == 429
+    eventually(lambda: frontend.report().queued == 8)
+    assert frontend.complete("Hi").status_code == 429
     yard.enter_context(launch_mock(yard.folder, "--step-ms=1", "--max-num-seqs=1", listen=engine))
     assert [reply.result().status_code for reply in held] == [200, 200]
 

@@ -1,13 +1,9 @@
 """When the prefill pool is used, and what happens when it cannot be."""
 
-from types import SimpleNamespace
-
+from tests.support.fleets import add_worker, new_fleet
 from tests.support.processes import eventually
-from tokenyard_api.stubs.link_pb2 import Start, WorkerState
-from tokenyard_frontend.execution.legs import OneToken
-from tokenyard_frontend.execution.prefill import wanted
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.workers.pairing import Pairing
+from tokenyard_frontend.execution.prefill import is_worthwhile
+from tokenyard_frontend.pools.tickets import Requirement, Ticket, next_order
 from tokenyard_worker.mock.model import Model
 
 
@@ -59,13 +55,14 @@ def test_engines_that_differ_are_never_paired(yard):
     assert "blocks of 32" in fault(frontend)
 
 
-def test_a_prefill_worker_that_lacks_the_adapter_is_not_used():
-    def worker(pool, *serves):
-        state = WorkerState(pool=pool, fingerprint="f", capabilities={"kv_transfer": "same"})
-        return SimpleNamespace(state=state, serves=dict.fromkeys(serves, ""), pairing=Pairing(), bit=0)
-
-    dispatcher, decode = Dispatcher(0, None), worker("workers", "f", "f/sql")
-    dispatcher.helpers["prefill"] = SimpleNamespace(ready=[worker("prefill", "f")])
-    base, adapted = (OneToken(dispatcher, fingerprint, Start()) for fingerprint in decode.serves)
-    assert wanted(dispatcher, base, decode, 1000, possible=True)
-    assert not wanted(dispatcher, adapted, decode, 1000, possible=True)
+async def test_a_prefill_worker_that_lacks_the_adapter_is_not_used():
+    fleet, able = new_fleet(), {"kv_transfer": "same"}
+    add_worker(fleet, pool="prefill", capabilities=able)
+    decode = add_worker(
+        fleet, capabilities=able, adapters=[{"name": "sql", "id": "sql", "engine_name": "sql"}]
+    )
+    leases = [await fleet.decode.lease(Ticket(Requirement(each), next_order(0))) for each in decode.serves]
+    assert [is_worthwhile(fleet, lease, 1000, lambda _: [], possible=True) for lease in leases] == [
+        True,
+        False,
+    ]

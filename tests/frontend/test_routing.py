@@ -12,20 +12,21 @@ from tests.support.engines import launch_mock
 from tests.support.processes import eventually, free_port
 from tokenyard_api.stubs.link_pb2 import CacheChange
 from tokenyard_frontend.pools import prefix_index, routing
-from tokenyard_frontend.workers.load import Load
+from tokenyard_frontend.pools.tickets import Ticket, next_order
+from tokenyard_frontend.workers.slots import Load
 
 SHARED = "A long system prompt. " * 40
 
 
 def with_loads(loads):
-    workers = [SimpleNamespace(load=Load(), bit=1 << n, room=1) for n in range(len(loads))]
+    workers = [SimpleNamespace(load=Load(), bit=1 << n, free_slots=1) for n in range(len(loads))]
     for worker, requests in zip(workers, loads, strict=True):
         worker.load.add(requests)
     return workers
 
 
-def job_with(hits):
-    return SimpleNamespace(fits=lambda _: True, hits=lambda _: hits, failed_on=None, home=None)
+def ticket_with(hits):
+    return Ticket(SimpleNamespace(fits=lambda _: True), next_order(0), lambda _: hits)
 
 
 @pytest.mark.parametrize(
@@ -41,17 +42,17 @@ def job_with(hits):
     ids=["no hit", "a hit", "too busy", "a shorter hit", "the idler holder", "never far ahead"],
 )
 def test_a_hit_is_weighed_against_load(loads, hits, chosen):
-    workers, job = with_loads(loads), job_with(hits)
-    assert routing.choose(workers, job)[0] is workers[chosen]
-    workers[chosen].room = False
-    assert routing.choose(workers, job)[0] is not workers[chosen]
+    workers, ticket = with_loads(loads), ticket_with(hits)
+    assert routing.choose(workers, ticket)[0] is workers[chosen]
+    workers[chosen].free_slots = 0
+    assert routing.choose(workers, ticket)[0] is not workers[chosen]
 
 
 def test_a_prompt_that_is_still_being_computed_counts_but_does_not_outweigh_a_long_hit():
     workers = with_loads([1, 3])
     workers[0].load.add(backlog=5000)
-    assert routing.choose(workers, job_with([])) == (workers[1], 0)
-    assert routing.choose(workers, job_with([(50_000, 0b01)])) == (workers[0], 50_000)
+    assert routing.choose(workers, ticket_with([])) == (workers[1], 0)
+    assert routing.choose(workers, ticket_with([(50_000, 0b01)])) == (workers[0], 50_000)
 
 
 def test_a_prompt_counts_against_its_worker_until_its_first_token(yard):
@@ -72,7 +73,7 @@ def test_a_prompt_counts_against_its_worker_until_its_first_token(yard):
 
 async def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):
     monkeypatch.setattr(prefix_index, "MOST_KEYS", 3)
-    index = prefix_index.Caches()
+    index = prefix_index.PrefixIndex()
     one, other = index.join(), index.join()
     index.apply(one, CacheChange(stored=[10, 11, 12, 13]))
     index.apply(other, CacheChange(stored=[10, 20]))

@@ -5,23 +5,19 @@ import subprocess
 from functools import cache
 from itertools import pairwise
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
-from aiohttp import HttpVersion11
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import tokenizers
+from tests.support.fleets import request_of
 from tests.support.frontends import light_python, streamed_text
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import ModelCard, Output
 from tokenyard_frontend.dialects.completions import CompletionReply
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.models.text import TextStream
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.server.call import Call
-from tokenyard_frontend.server.events import EventStream
 
 PARTS = ["the", " the", " a", "E", "ND", "END", " ", "\n", "é", "東", "京", "🙂", "🚂", '"', "\\", "."]
 texts = st.lists(st.sampled_from(PARTS), min_size=1, max_size=20).map("".join)
@@ -48,23 +44,19 @@ def until_stop(text, stop_strings, keep):
 
 def stream(model, body, steps):
     """The chunks that a completion sends when the engine gives these lists of tokens."""
-    call = Call(
-        SimpleNamespace(headers={}, version=HttpVersion11, transport=None), body=body | {"stream": True}
-    )
     sent = []
-    with patch.object(EventStream, "send", sent.append):
-        reply = CompletionReply(call, Dispatcher(0, None), model)
-    reply.events.send = sent.append
+    reply = CompletionReply(request_of(body | {"stream": True}), SimpleNamespace(send=sent.append), model)
     (choice,) = reply.choices
     for number, tokens in enumerate(steps, 1):
-        if choice.done:
-            break
+        choice.tokens.extend(tokens)
         if len(tokens) == 1 and number < len(steps):
-            choice.tokens.extend(tokens)
-            choice.take_token(*tokens)
+            complete = choice.take_token(*tokens)
         else:
             finish = FinishInfo(finish_reason=FinishInfo.LENGTH) if number == len(steps) else None
-            choice.receive(Output(response={"outputs": {"token_ids": tokens, "finish_info": finish}}))
+            output = Output(response={"outputs": {"token_ids": tokens, "finish_info": finish}})
+            complete = choice.take_output(output)
+        if complete:
+            break
     return [json.loads(event.removeprefix(b"data: ")) for event in sent], len(choice.tokens)
 
 

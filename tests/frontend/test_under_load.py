@@ -23,8 +23,8 @@ async def test_no_request_fails_or_changes_in_a_run_of_chaos(yard):
 async def test_at_ten_times_capacity_accepted_requests_finish_and_the_rest_get_429(yard):
     worker = yard.mock_worker("--step-ms=20", "--max-num-seqs=8")
     frontend = yard.frontend(worker, queue=9).wait_for_workers()
-    # Eleven at the worker, and nine in the queue.
-    capacity, answer = 20, Model().expected_text("Hi", 16).rstrip("\ufffd")
+    # Ten at the worker, and nine in the queue.
+    capacity, answer = 19, Model().expected_text("Hi", 16).rstrip("\ufffd")
 
     async def ask(session):
         async with session.post("/v1/completions", json={"prompt": "Hi"}) as response:

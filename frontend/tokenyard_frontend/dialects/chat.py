@@ -6,23 +6,23 @@ from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Capabilities
 from tokenyard_frontend.dialects import logprobs, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects.generated import Json
 from tokenyard_frontend.dialects.prompts import chat_prompt
-from tokenyard_frontend.dialects.reply import Json
+from tokenyard_frontend.dialects.replies import Events
 from tokenyard_frontend.dialects.requests import ChatRequest, NamedTool, convert, leave_to_engine
 from tokenyard_frontend.dialects.text_reply import TextReply
 from tokenyard_frontend.models import conversation
 from tokenyard_frontend.models.model import Model
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.request import Request
 
 
 class ChatReply(TextReply):
     id_prefix = "chatcmpl-"
 
-    def __init__(self, call: Call, dispatcher: Dispatcher, model: Model, worker: Capabilities) -> None:
-        leave_to_engine(call.body)
-        self.request = request = convert(call.body, ChatRequest)
-        super().__init__(call, dispatcher, model, request, request.n or 1)
+    def __init__(self, given: Request, events: Events, model: Model, worker: Capabilities) -> None:
+        leave_to_engine(given.body)
+        self.request = request = convert(given.body, ChatRequest)
+        super().__init__(given, events, model, request, request.n or 1)
         _check_tool_choice(request, worker)
         self._ask_for_logprobs()
         self._prompt = prompt = chat_prompt(model, request)
@@ -40,9 +40,9 @@ class ChatReply(TextReply):
         self._shows_tokens = request.include_reasoning or not self._parsed
         self.counts_reasoning = bool(worker.reasoning_parser)
         if self._parsed:
-            self._add_parsed_prompt(call, budget)
+            self._add_parsed_prompt(given, budget)
         else:
-            self.add_text_prompt(prompt, budget)
+            self.add_text_prompt(self.text_template(), prompt, budget)
 
     def _ask_for_logprobs(self) -> None:
         request, candidates = self.request, self.request.top_logprobs or 0
@@ -55,12 +55,13 @@ class ChatReply(TextReply):
         sampling.ask_for_logprobs(self.typed, request, output, None if request.stream else of_prompt)
         self._most_candidates = None if request.logprob_token_ids or candidates == -1 else candidates
 
-    def _add_parsed_prompt(self, call: Call, budget: int) -> None:
-        plan = self.plan(budget)
-        plan.chat_request = msgspec.json.encode({k: v for k, v in call.body.items() if k != "messages"})
-        plan.request.stopping.stop_strings.extend(self.stops)
-        plan.request.stopping.include_stop_strings = self.request.include_stop_str_in_output
-        self.add_prompt(self._prompt, plan, [None] * (self.request.n or 1))
+    def _add_parsed_prompt(self, given: Request, budget: int) -> None:
+        self.check_budget(budget)
+        start = self.start()
+        start.chat_request = msgspec.json.encode({k: v for k, v in given.body.items() if k != "messages"})
+        start.request.stopping.stop_strings.extend(self.stops)
+        start.request.stopping.include_stop_strings = self.request.include_stop_str_in_output
+        self.add_prompt(self.template(start), self._prompt, budget, [None] * (self.request.n or 1))
 
     def head(self, *, chunk: bool) -> Json:
         if chunk:

@@ -1,21 +1,19 @@
 """One choice of a reply: a sequence, and the text that it makes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
-from tokenyard_api.stubs.link_pb2 import Output, Start
+from tokenyard_api.stubs.link_pb2 import Output
 from tokenyard_frontend.dialects import logprobs
 from tokenyard_frontend.dialects.logprobs import Position
 from tokenyard_frontend.dialects.prompts import Prompt
-from tokenyard_frontend.execution.prefill import PrefilledSequence
 from tokenyard_frontend.models.text import TextStream
-
-if TYPE_CHECKING:
-    from tokenyard_frontend.dialects.reply import Reply
+from tokenyard_frontend.models.tokenizer import Tokenizer
+from tokenyard_frontend.workers.link import Journal
 
 _encode = msgspec.json.Encoder().encode
 
@@ -33,45 +31,65 @@ class Piece:
     parsed: dict[str, Any] = field(default_factory=dict)
 
 
-class Choice(PrefilledSequence):
-    # What each token touches. With all of these in its dict, Python would look each up the slow way.
-    __slots__ = ("_reply", "_send", "_text", "frame", "heard", "index", "prompt", "tokens")
+class Choice:
+    """The sink of one sequence."""
+
+    __slots__ = (
+        "_hand_over",
+        "_send",
+        "_text",
+        "_tokenizer",
+        "frame",
+        "index",
+        "journal",
+        "prompt",
+        "prompt_logprobs",
+        "reasoning_tokens",
+        "tokens",
+        "weight_versions",
+    )
 
     def __init__(
-        self, reply: "Reply", prompt: Prompt, plan: Start, sibling: int, text: TextStream | None
+        self,
+        index: int,
+        prompt: Prompt,
+        text: TextStream | None,
+        tokenizer: Tokenizer,
+        send: Callable[[bytes], None],
+        hand_over: Callable[["Choice", Piece], None],
     ) -> None:
-        """Without `text`, the frontend does not detokenize."""
-        super().__init__(reply.dispatcher, reply.model.fingerprint, plan, sibling)
-        self.index = len(reply.choices)
+        """Without `text`, the frontend does not detokenize. What `frame` cannot send goes to `hand_over`."""
+        self.index = index
         self.prompt = prompt
-        self._reply, self._text, self._send = reply, text, reply.events.send
+        self._text = text
+        self._tokenizer = tokenizer
+        self._send = send
+        self._hand_over = hand_over
+        self.journal = Journal()
+        self.tokens = self.journal.tokens
         self.prompt_logprobs: list[Position] | None = None
         self.reasoning_tokens = 0
         self.weight_versions: list[dict[str, Any]] | None = None
         # Once set, a token's text goes out between these two, and nothing else is built.
         self.frame: tuple[bytes, bytes] | None = None
 
-    @property
-    def replied(self) -> bool:
-        return self._reply.streaming
-
-    def fail(self, error: ApiError) -> None:
-        self._reply.fail(error)
-
-    def take_token(self, token: int) -> None:
+    def take_token(self, token: int) -> bool:
         if (stream := self._text) is None:
-            self._hand_over(Piece(token_ids=[token]))
-            return
+            self._hand_over(self, Piece(token_ids=[token]))
+            return False
         text = stream.feed(token)
         if stream.stopped_by is not None:
-            self._hand_over(Piece(text, [token], finish_reason="stop", stop_reason=stream.stopped_by))
-        elif (frame := self.frame) is None:
-            self._hand_over(Piece(text, [token]))
+            self._hand_over(self, Piece(text, [token], finish_reason="stop", stop_reason=stream.stopped_by))
+            return True
+        if (frame := self.frame) is None:
+            self._hand_over(self, Piece(text, [token]))
         elif text:
             self._send(_encode(text).join(frame))
+        return False
 
-    def take_output(self, output: Output) -> None:
-        produced, tokenizer = output.response.outputs, self._reply.model.tokenizer
+    def take_output(self, output: Output) -> bool:
+        produced = output.response.outputs
+        tokenizer = self._tokenizer
         first = len(self.tokens) - len(produced.token_ids)
         piece = Piece(token_ids=self.tokens[first:].tolist())
         if output.response.prompt_info.logprobs:
@@ -89,7 +107,8 @@ class Choice(PrefilledSequence):
             self.reasoning_tokens = piece.parsed.get("reasoning_tokens", self.reasoning_tokens)
         elif self._text:
             self._detokenize(piece, self._text, first)
-        self._hand_over(piece)
+        self._hand_over(self, piece)
+        return piece.finish_reason is not None
 
     def _finish(self, piece: Piece, finish: FinishInfo) -> None:
         piece.finish_reason = "stop" if finish.finish_reason == FinishInfo.STOP else "length"
@@ -97,7 +116,6 @@ class Choice(PrefilledSequence):
         if finish.HasField("weight_versions"):
             spans = finish.weight_versions.spans
             self.weight_versions = [{"version": s.version, "start": s.start, "end": s.end} for s in spans]
-        self.count_cached(finish.num_cached_tokens)
 
     def _detokenize(self, piece: Piece, stream: TextStream, first: int) -> None:
         hides_last = piece.finish_reason == "stop" and not stream.keeps_stop
@@ -110,8 +128,3 @@ class Choice(PrefilledSequence):
                 piece.finish_reason, piece.stop_reason = "stop", stream.stopped_by
                 break
         piece.text = "".join(texts) + (stream.flush() if piece.finish_reason else "")
-
-    def _hand_over(self, piece: Piece) -> None:
-        if piece.finish_reason:
-            self.dispatcher.finish(self)
-        self._reply.take(self, piece)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from tokenyard_api.errors import ApiError
 from tokenyard_frontend.dialects import logprobs, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects.generated import Json
 from tokenyard_frontend.dialects.prompts import completion_prompts
-from tokenyard_frontend.dialects.reply import Json
+from tokenyard_frontend.dialects.replies import Events
 from tokenyard_frontend.dialects.requests import CompletionRequest, convert, leave_to_engine
 from tokenyard_frontend.dialects.text_reply import TextReply
 from tokenyard_frontend.models.model import Model
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.request import Request
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -19,10 +19,10 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionReply(TextReply):
     id_prefix = "cmpl-"
 
-    def __init__(self, call: Call, dispatcher: Dispatcher, model: Model) -> None:
-        leave_to_engine(call.body)
-        self.request = request = convert(call.body, CompletionRequest)
-        super().__init__(call, dispatcher, model, request, request.n)
+    def __init__(self, given: Request, events: Events, model: Model) -> None:
+        leave_to_engine(given.body)
+        self.request = request = convert(given.body, CompletionRequest)
+        super().__init__(given, events, model, request, request.n)
         # This only scores the prompt. The engine still generates one token, which the reply leaves out.
         self._echo_only = bool(request.echo) and request.max_tokens == 0
         if self._echo_only and request.logprob_token_ids:
@@ -31,8 +31,9 @@ class CompletionReply(TextReply):
         of_prompt = request.logprobs if echoes_scores else request.prompt_logprobs
         sampling.ask_for_logprobs(self.typed, request, request.logprobs, of_prompt)
         asked = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens + self._echo_only
+        template = self.text_template()
         for prompt in completion_prompts(model, request):
-            self.add_text_prompt(prompt, sampling.token_budget(model, asked, prompt.length))
+            self.add_text_prompt(template, prompt, sampling.token_budget(model, asked, prompt.length))
         # For each choice that has begun: where its next token starts, for `text_offset`.
         self._offsets: dict[int, int] = {}
 

@@ -1,29 +1,16 @@
 """Requests that vLLM's own handlers answer, behind the frontend's keys, limits, queue and routing."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 import msgspec
-from aiohttp import web
 
 from tokenyard_api import forwarding
-from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
 from tokenyard_frontend.dialects import anthropic
-from tokenyard_frontend.execution.exchange import StagedExchange
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.server.call import Call, Usage
-from tokenyard_frontend.server.events import DONE, EventStream, event
+from tokenyard_frontend.dialects.replies import Body, Events
+from tokenyard_frontend.execution.forward import Forward
+from tokenyard_frontend.request import Request, Usage
 
-_HEADERS = (
-    "anthropic-beta",
-    "anthropic-version",
-    "traceparent",
-    "tracestate",
-    "x-session-id",
-)
-# These name their events, and end without [DONE].
-_NAMED_EVENTS = ("/v1/messages", "/v1/responses")
 # vLLM sends these before the engine has seen the request.
 _OPENINGS = (b"event: response.created\n", b"event: response.in_progress\n")
 _ERRORS = (b'data: {"error"', b"event: error")
@@ -38,6 +25,9 @@ class _Counts(msgspec.Struct):
     completion_tokens: int | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    # Anthropic's `input_tokens` leaves these out.
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     input_tokens_details: _Details | None = None
 
@@ -56,69 +46,89 @@ class _Payload(msgspec.Struct):
     response: "_Payload | None" = None
 
 
-async def pass_through(call: Call, dispatcher: Dispatcher, fingerprint: str) -> web.StreamResponse:
-    headers = {name: value for name in _HEADERS if (value := call.header(name))}
-    headers["content-type"] = "application/json"
-    if call.traceparent:
-        headers["traceparent"] = call.traceparent
-    if call.named or "request_id" not in call.body:
-        headers["x-request-id"] = call.id
-    if priority := call.priority:
-        headers["x-vllm-priority"] = str(priority)
+class ForwardedReply:
+    """One piece of work, and its sink. Events pass through as they come, and any other reply is gathered."""
+
+    def __init__(self, request: Request, events: Events) -> None:
+        self._request = request
+        self._events = events
+        self.work = [Forward(request, _message_for(request), self)]
+        self.begin("")
+
+    def begin(self, adapter: str) -> None:
+        self._adapter = adapter
+        self._status = 0
+        self._content_type = ""
+        self._held: list[bytes] = []
+        self.usage = Usage()
+
+    def take(self, reply: HttpReply) -> bool:
+        if reply.status:
+            self._status = reply.status
+            self._content_type = reply.content_type
+        if reply.body and self._content_type.startswith("text/event-stream"):
+            self._take_events(reply.body)
+        else:
+            self._held.append(reply.body)
+        self.usage.prompt = reply.prompt_tokens or self.usage.prompt
+        self.usage.cached = reply.cached_tokens or self.usage.cached
+        self.usage.output = reply.output_tokens or self.usage.output
+        return self._events.begun
+
+    async def finish(self) -> Body:
+        if self._events.begun:
+            return Body(b"", self._status)
+        content = self._for_client(b"".join(self._held))
+        # vLLM sends its stream's head before the engine has seen the request.
+        if content.startswith(_ERRORS):
+            data = _data(content)[0]
+            error = _read(data).error or _Error()
+            return Body(data, error.code or anthropic.STATUSES.get(error.type, 500))
+        _count(content, self.usage)
+        return Body(content, self._status, self._content_type or "application/json")
+
+    def close(self) -> None:
+        """The work refers back to this reply, and neither should wait for the garbage collector."""
+        self.work.clear()
+
+    def _take_events(self, events: bytes) -> None:
+        if events.startswith(_ERRORS):
+            error = _read(_data(events)[0]).error or _Error()
+            self._status = error.code or anthropic.STATUSES.get(error.type, 500)
+        if not self._events.begun:
+            self._held.append(events)
+            held = b"".join(self._held)
+            if events.startswith(_OPENINGS) or held.startswith(_ERRORS):
+                return
+            events = held
+            self._held = []
+        self._events.send(self._for_client(events))
+        if b'"usage":{' in events or b'"usage": {' in events:
+            for data in _data(events):
+                _count(data, self.usage)
+
+    def _for_client(self, content: bytes) -> bytes:
+        """With the adapter under the name that the client knows."""
+        if not self._adapter:
+            return content
+        return content.replace(self._adapter.encode(), self._request.body["model"].encode())
+
+
+def _message_for(request: Request) -> HttpRequest:
+    headers = {**request.headers, "content-type": "application/json"}
+    body = request.raw
+    if request.traceparent:
+        headers["traceparent"] = request.traceparent
+    if request.named or "request_id" not in request.body:
+        headers["x-request-id"] = request.id
+    if request.priority:
+        headers["x-vllm-priority"] = str(request.priority)
         # The handlers of the other tasks do not read the header.
-        if call.route not in forwarding.ROUTES["generate"] and call.body.get("priority") != priority:
-            call.body["priority"] = priority
-            call.raw = msgspec.json.encode(call.body)
-    request = HttpRequest(method="POST", path=call.route, headers=headers, body=call.raw)
-    exchange = StagedExchange(dispatcher, fingerprint, request, call)
-    async with aclosing(exchange.replies()) as replies:
-        head, parts = HttpReply(), list[bytes]()
-        async for reply in replies:
-            if reply.status:
-                head, parts = reply, []
-            parts.append(reply.body)
-            streams = head.content_type.startswith("text/event-stream")
-            if streams and reply.body and not reply.body.startswith(_OPENINGS):
-                exchange.commit()
-                return await _relay_events(call, b"".join(parts), replies, exchange.for_client)
-    content = exchange.for_client(b"".join(parts))
-    _count(content, call.usage)
-    return call.reply(content, head.status, head.content_type or "application/json")
-
-
-async def _relay_events(
-    call: Call, first: bytes, rest: AsyncIterator[HttpReply], for_client: Callable[[bytes], bytes]
-) -> web.StreamResponse:
-    first = for_client(first)
-    # vLLM sends its stream's head before the engine has seen the request.
-    if first.startswith(_ERRORS) and (error := _read(data := _data(first)[0]).error):
-        return call.reply(data, error.code or anthropic.STATUSES.get(error.type, 500))
-    stream = EventStream(call)
-    call.status = _relay(call, stream, first)
-    response = await stream.open()
-    try:
-        async for reply in rest:
-            call.status = max(call.status, _relay(call, stream, for_client(reply.body)))
-            if reply.prompt_tokens:
-                call.usage.prompt, call.usage.output = reply.prompt_tokens, reply.output_tokens
-    except ApiError as error:
-        call.status = error.status
-        named = call.route in _NAMED_EVENTS
-        stream.send(
-            b"event: error\n" + event({"type": "error"} | call.error_body(error))
-            if named
-            else event(error.body()) + DONE
-        )
-    return response
-
-
-def _relay(call: Call, stream: EventStream, events: bytes) -> int:
-    if events:
-        stream.send(events)
-    if b'"usage":{' in events or b'"usage": {' in events:
-        for data in _data(events):
-            _count(data, call.usage)
-    return 500 if events.startswith(_ERRORS) else 200
+        generates = request.route in forwarding.ROUTES["generate"]
+        if not generates and request.body.get("priority") != request.priority:
+            request.body["priority"] = request.priority
+            body = msgspec.json.encode(request.body)
+    return HttpRequest(method="POST", path=request.route, headers=headers, body=body)
 
 
 def _data(events: bytes) -> list[bytes]:
@@ -133,8 +143,11 @@ def _read(data: bytes) -> _Payload:
 
 def _count(data: bytes, usage: Usage) -> None:
     payload = _read(data)
-    if counts := (payload.message or payload.response or payload).usage:
-        usage.prompt = counts.prompt_tokens or counts.input_tokens or usage.prompt
-        usage.output = counts.completion_tokens or counts.output_tokens or usage.output
-        if details := counts.prompt_tokens_details or counts.input_tokens_details:
-            usage.cached = details.cached_tokens or 0
+    if (counts := (payload.message or payload.response or payload).usage) is None:
+        return
+    read = counts.cache_read_input_tokens or 0
+    apart = read + (counts.cache_creation_input_tokens or 0)
+    details = counts.prompt_tokens_details or counts.input_tokens_details or _Details()
+    usage.prompt = counts.prompt_tokens or (counts.input_tokens or 0) + apart or usage.prompt
+    usage.cached = details.cached_tokens or read or usage.cached
+    usage.output = counts.completion_tokens or counts.output_tokens or usage.output

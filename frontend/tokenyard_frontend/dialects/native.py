@@ -7,13 +7,13 @@ import msgspec
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend.dialects import logprobs, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects.generated import GeneratedReply, Json
 from tokenyard_frontend.dialects.prompts import Prompt, check_prompt
-from tokenyard_frontend.dialects.reply import Json, Reply
-from tokenyard_frontend.dialects.requests import Request, TokenId, convert
+from tokenyard_frontend.dialects.replies import Events
+from tokenyard_frontend.dialects.requests import GenerationRequest, TokenId, convert
 from tokenyard_frontend.models.conversation import NeedsEngine
 from tokenyard_frontend.models.model import Model
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.request import Request
 
 # Their effect is on text or on the reply's form, which the link does not carry.
 _ENGINE_PARAMETERS = (
@@ -26,37 +26,37 @@ _ENGINE_PARAMETERS = (
 )
 
 
-class NativeRequest(Request, kw_only=True):
+class NativeRequest(GenerationRequest, kw_only=True):
     token_ids: list[TokenId]
     sampling_params: dict[str, Any]
 
 
-class NativeReply(Reply):
+class NativeReply(GeneratedReply):
     id_prefix = "generate-tokens-"
 
-    def __init__(self, call: Call, dispatcher: Dispatcher, model: Model) -> None:
-        if others := call.body.keys() - NativeRequest.__struct_fields__:
+    def __init__(self, given: Request, events: Events, model: Model) -> None:
+        if others := given.body.keys() - NativeRequest.__struct_fields__:
             raise NeedsEngine(min(others))
-        request = convert(call.body, NativeRequest)
-        super().__init__(call, dispatcher, model, request)
-        given = request.sampling_params
+        request = convert(given.body, NativeRequest)
+        super().__init__(given, events, model, request)
+        parameters = request.sampling_params
         for name in _ENGINE_PARAMETERS:
-            if given.get(name):
+            if parameters.get(name):
                 raise NeedsEngine(f"sampling_params.{name}")
-        if given.get("n", 1) != 1:
+        if parameters.get("n", 1) != 1:
             raise NeedsEngine("sampling_params.n")
-        if given.get("max_tokens", 1) is None:
-            given = {name: value for name, value in given.items() if name != "max_tokens"}
+        if parameters.get("max_tokens", 1) is None:
+            parameters = {name: value for name, value in parameters.items() if name != "max_tokens"}
         check_prompt(model, request.token_ids, from_client=True)
-        self._scored = given.get("logprobs") is not None
+        self._scored = parameters.get("logprobs") is not None
 
-        plan = Start(final_only=not request.stream, native_sampling=msgspec.json.encode(given))
+        plan = Start(final_only=not request.stream, native_sampling=msgspec.json.encode(parameters))
         # On this route vLLM does not use the model's sampling defaults.
         typed = plan.request
         typed.temperature = typed.sampling.top_p = typed.decoding.repetition_penalty = 1.0
         typed.sampling.top_k, typed.sampling.min_p = 0, 0.0
-        typed.stopping.max_new_tokens = sampling.token_budget(model, None, len(request.token_ids))
-        self.add_prompt(Prompt(request.token_ids), plan, [None])
+        budget = sampling.token_budget(model, None, len(request.token_ids))
+        self.add_prompt(self.template(plan), Prompt(request.token_ids), budget, [None])
 
     def head(self, *, chunk: bool) -> Json:
         head = {"request_id": self.id, "output_mode": "tokens"}

@@ -94,7 +94,7 @@ class NamedTool(Struct):
     type: Literal["function"] = "function"
 
 
-class Request(Struct, kw_only=True):
+class GenerationRequest(Struct, kw_only=True):
     """What every kind of generation takes."""
 
     model: str | None = None
@@ -105,7 +105,7 @@ class Request(Struct, kw_only=True):
     cache_salt: CacheSalt | None = None
 
 
-class TextRequest(Request, kw_only=True):
+class TextRequest(GenerationRequest, kw_only=True):
     max_tokens: int | None = None
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None

@@ -5,20 +5,21 @@ from abc import ABC
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend.dialects import logprobs, sampling
+from tokenyard_frontend.dialects.generated import GeneratedReply, Json
 from tokenyard_frontend.dialects.prompts import Prompt
-from tokenyard_frontend.dialects.reply import Json, Reply
+from tokenyard_frontend.dialects.replies import Events
 from tokenyard_frontend.dialects.requests import TextRequest
+from tokenyard_frontend.execution.generate import Template
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.models.text import TextStream
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.request import Request
 
 
-class TextReply(Reply, ABC):
-    def __init__(
-        self, call: Call, dispatcher: Dispatcher, model: Model, request: TextRequest, n: int
-    ) -> None:
-        super().__init__(call, dispatcher, model, request)
+class TextReply(GeneratedReply, ABC):
+    """A reply whose choices are text."""
+
+    def __init__(self, given: Request, events: Events, model: Model, request: TextRequest, n: int) -> None:
+        super().__init__(given, events, model, request)
         self._text_request, self._n = request, n
         self.stops = sampling.stop_strings(model, request)
         self.typed = sampling.typed_request(model, request, n)
@@ -30,22 +31,26 @@ class TextReply(Reply, ABC):
     def openai_head(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model.names[0]}
 
-    def plan(self, budget: int) -> Start:
-        request = self._text_request
-        if request.min_tokens > budget:
-            problem = (
-                f"min_tokens={request.min_tokens} is more than the {budget} tokens that may be generated."
-            )
+    def check_budget(self, budget: int) -> None:
+        least = self._text_request.min_tokens
+        if least > budget:
+            problem = f"min_tokens={least} is more than the {budget} tokens that may be generated."
             raise ApiError(400, problem, "min_tokens")
-        plan = Start(request=self.typed, final_only=not request.stream)
-        plan.request.stopping.max_new_tokens = budget
-        plan.request.stopping.min_new_tokens = request.min_tokens
-        return plan
 
-    def add_text_prompt(self, prompt: Prompt, budget: int) -> None:
-        request, plan = self._text_request, self.plan(budget)
+    def start(self) -> Start:
+        start = Start(request=self.typed, final_only=not self._text_request.stream)
+        start.request.stopping.min_new_tokens = self._text_request.min_tokens
+        return start
+
+    def text_template(self) -> Template:
+        start = self.start()
         # The frontend can only see a stop string in time if it gets the tokens as they come.
-        plan.final_only = plan.final_only and not self.stops
+        start.final_only = start.final_only and not self.stops
+        return self.template(start)
+
+    def add_text_prompt(self, template: Template, prompt: Prompt, budget: int) -> None:
+        self.check_budget(budget)
+        request = self._text_request
         texts = [
             TextStream(
                 self.model.tokenizer,
@@ -57,5 +62,5 @@ class TextReply(Reply, ABC):
             )
             for _ in range(self._n)
         ]
-        self.add_prompt(prompt, plan, texts)
+        self.add_prompt(template, prompt, budget, texts)
         self.text_only = not (self.typed.response.output_logprobs or request.return_token_ids)

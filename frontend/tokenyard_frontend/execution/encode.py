@@ -2,24 +2,30 @@
 
 import asyncio
 import hashlib
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
+from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import HttpRequest
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.legs import HttpLeg, can_help
+from tokenyard_frontend.execution.one_token import forward_one_token
 from tokenyard_frontend.media.images import Image, Json
 from tokenyard_frontend.media.metadata import is_metadata
-from tokenyard_frontend.pools.dispatcher import Dispatcher
+from tokenyard_frontend.pools.pool import Pool
+from tokenyard_frontend.pools.tickets import Lease, Order, Requirement, Ticket
+from tokenyard_frontend.request import Request
 from tokenyard_frontend.workers.worker import Worker
 
 CHAT = "/v1/chat/completions"
-# These change an image's encoding.
-_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
+# These change an image's encoding, or whose it is.
+_OPTIONS = ("cache_salt", "mm_processor_kwargs", "media_io_kwargs")
 
 
 class Encoded(NamedTuple):
+    """What the encoders made of a request's images."""
+
     # The new content parts, by their images' ids.
     parts: dict[str, Json]
     # Where the encodings are.
@@ -28,51 +34,67 @@ class Encoded(NamedTuple):
     sources: frozenset[str] = frozenset()
 
 
-class EncodeLeg(HttpLeg):
-    def __init__(self, pool: Dispatcher, partner: Worker, priority: int, image: Image, body: Json) -> None:
-        leg = {"messages": [{"role": "user", "content": [_named(image)]}], "max_tokens": 1}
-        leg |= {name: body[name] for name in _OPTIONS if name in body}
-        request = HttpRequest(method="POST", path=CHAT, body=msgspec.json.encode(leg))
-        super().__init__(pool, partner, partner.state.fingerprint, priority, lambda _: request)
-        self._image = image.id
+class _Encoding(NamedTuple):
+    """Where one image's encoding is, and the instance of the engine that holds it."""
 
-    def fits(self, worker: Worker) -> bool:
-        """Every frontend picks the same encoder for an image, and a new encoder moves only its own share."""
-        able = (encoder for encoder in self._dispatcher.ready if can_help(encoder, self.partner))
-        return worker is max(able, key=self._weight, default=None)
-
-    def _weight(self, encoder: Worker) -> bytes:
-        return hashlib.sha256(f"{self._image} {encoder.address}".encode()).digest()
+    params: Json
+    source: str
 
 
-async def encode(pool: Dispatcher, worker: Worker, priority: int, images: list[Image], body: Json) -> Encoded:
-    distinct = {image.id: image for image in images}
-    if not any(can_help(encoder, worker) for encoder in pool.ready):
-        metrics.ENCODES.labels("unavailable").inc(len(distinct))
-        return Encoded({}, {})
-    legs = [EncodeLeg(pool, worker, priority, image, body) for image in distinct.values()]
-    results: list[Json] = [result or {} for result in await asyncio.gather(*(leg.transfer() for leg in legs))]
-    for result in results:
-        metrics.ENCODES.labels("encoded" if result else "failed").inc()
-    params = {name: entry for result in results for name, entry in result.items()}
-    metadata = dict(zip(distinct, map(_metadata, results), strict=True))
+NOT_ENCODED = Encoded({}, {})
+
+
+async def encode(pool: Pool, decoder: Lease, request: Request) -> Encoded:
+    images = {image.id: image for image in request.images}
+    requirement = Requirement(decoder.worker.state.fingerprint, partner=decoder.worker)
+    encoders = list(filter(requirement.fits, pool.ready))
+    if not encoders:
+        metrics.ENCODES.labels("unavailable").inc(len(images))
+        return NOT_ENCODED
+    order = Order(request.priority, decoder.owner)
+    tickets = [Ticket(requirement._replace(only=_encoder_for(name, encoders)), order) for name in images]
+    attempts = (
+        _encode_one(pool, ticket, image, request)
+        for ticket, image in zip(tickets, images.values(), strict=True)
+    )
+    encodings = dict(zip(images, await asyncio.gather(*attempts), strict=True))
+    params = {name: entry for each in encodings.values() if each for name, entry in each.params.items()}
+    metadata = {name: _metadata(each.params) if each else {} for name, each in encodings.items()}
     # vLLM takes images or placeholders, not both. With an image, it still fetches the encoding if it can.
     if all(metadata.values()):
         parts = {n: {"type": "image_embeds", "image_embeds": m, "uuid": n} for n, m in metadata.items()}
     else:
-        parts = {name: _named(image) for name, image in distinct.items()}
-    sources = (leg.instance for leg, result in zip(legs, results, strict=True) if result)
-    return Encoded(parts, params, frozenset(sources))
+        parts = {name: _named(image) for name, image in images.items()}
+    return Encoded(parts, params, frozenset(each.source for each in encodings.values() if each))
+
+
+def _encoder_for(image: str, encoders: list[Worker]) -> Worker:
+    """Every frontend picks the same encoder for an image, and a new encoder moves only its own share."""
+    return max(encoders, key=lambda encoder: hashlib.sha256(f"{image} {encoder.address}".encode()).digest())
+
+
+async def _encode_one(pool: Pool, ticket: Ticket, image: Image, request: Request) -> _Encoding | None:
+    """It is tried once, because the decoding worker can do without it."""
+    encoding = None
+    if lease := await pool.lease(ticket):
+        with suppress(WorkerError), lease:
+            body = {"messages": [{"role": "user", "content": [_named(image)]}], "max_tokens": 1}
+            body |= {name: request.body[name] for name in _OPTIONS if name in request.body}
+            message = HttpRequest(method="POST", path=CHAT, body=msgspec.json.encode(body))
+            if params := await forward_one_token(message, request.priority, lease):
+                encoding = _Encoding(params, lease.instance)
+    metrics.ENCODES.labels("encoded" if encoding else "failed").inc()
+    return encoding
 
 
 def _named(image: Image) -> Json:
     return {"type": "image_url", "image_url": {"url": image.url}, "uuid": image.id}
 
 
-def _metadata(result: Json) -> Json:
-    if len(result) != 1:
+def _metadata(params: Json) -> Json:
+    if len(params) != 1:
         return {}
-    (entry,) = result.values()
+    (entry,) = params.values()
     flat = {
         name: [number for row in rows for number in (row if isinstance(row, list) else [row])]
         for name, rows in entry.get("metadata", {}).items()

@@ -1,82 +1,198 @@
-"""One HTTP exchange with vLLM's own handlers on a worker."""
+"""Forwarding a request to vLLM's own handlers on a worker, by way of the encode and prefill pools.
 
-import asyncio
-from collections.abc import AsyncGenerator
+Those handlers cannot continue an answer. So it starts again on another worker until the client has seen
+part of it, and after that it cannot move.
+"""
 
+from contextlib import aclosing
+from functools import cached_property
+from typing import Protocol
+
+import msgspec
 from grpc import StatusCode
 
-from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.pools.job import Job
-from tokenyard_frontend.workers.calls import worker_errors
+from tokenyard_frontend import metrics
+from tokenyard_frontend.execution import prefill
+from tokenyard_frontend.execution.encode import CHAT, NOT_ENCODED, Encoded, encode
+from tokenyard_frontend.execution.one_token import forward_one_token
+from tokenyard_frontend.media.images import Json
+from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.pools.prefix_index import Hit
+from tokenyard_frontend.pools.tickets import Lease, Order, Requirement, Ticket
+from tokenyard_frontend.request import Request, Usage
+from tokenyard_frontend.workers.recent_prompts import TOKEN_BYTES, PrefixHashes
+from tokenyard_frontend.workers.slots import Mobility
 from tokenyard_frontend.workers.worker import Worker
 
+# The routes that can be prefilled, and the field that limits each one's answer.
+_LIMITS = {
+    CHAT: "max_tokens",
+    "/v1/completions": "max_tokens",
+    "/v1/messages": "max_tokens",
+    "/v1/responses": "max_output_tokens",
+}
+_PROMPT = ("tools", "system", "instructions", "messages", "input", "prompt")
+_ONLY_FOR_THE_ANSWER = {"max_completion_tokens", "min_tokens", "stop", "stream", "stream_options"}
+# Several sequences cannot share one transfer, and only the engine that computes a prompt can score it.
+_NOT_FOR_ONE_TRANSFER = ("use_beam_search", "background", "echo")
 
-class Exchange(Job):
-    """It moves to another worker until `commit`: vLLM's handlers cannot continue an answer."""
 
-    def __init__(self, dispatcher: Dispatcher, fingerprint: str, priority: int, request: HttpRequest) -> None:
-        super().__init__(fingerprint, priority)
-        self._dispatcher, self._request = dispatcher, request
-        self._committed = False
-        # Of the last reply that had one.
-        self.status = 0
-        self._attempt: asyncio.Task[None] | None = None
-        # None ends the reply. Its size is bounded by the model's context.
-        self._parts: asyncio.Queue[HttpReply | ApiError | None] = asyncio.Queue()
+class ForwardSink(Protocol):
+    """Where the pieces of a forwarded reply go."""
+
+    usage: Usage
+
+    def begin(self, adapter: str, /) -> None:
+        """An attempt begins, and voids the one before. `adapter` is its engine's name for the adapter."""
+
+    def take(self, reply: HttpReply, /) -> bool:
+        """Returns whether the client has now seen part of the answer."""
+
+
+class Forward:
+    """One forwarded request, as a piece of work."""
+
+    def __init__(self, request: Request, message: HttpRequest, sink: ForwardSink) -> None:
+        """`message` is what a worker gets that does all of the work itself."""
+        self._request = request
+        self._message = message
+        self._sink = sink
+        # Of the present attempt, once the handler has answered.
+        self._status = 0
+        self.done = False
 
     @property
-    def replied(self) -> bool:
-        return self._committed
+    def usage(self) -> Usage:
+        return self._sink.usage
 
-    @property
-    def can_move(self) -> bool:
-        return not self._committed
+    def ticket(self, requirement: Requirement, order: Order, fleet: Fleet) -> Ticket:
+        return Ticket(
+            Requirement(requirement.fingerprint, requirement.features | {"forward"}), order, self._hits
+        )
 
-    def commit(self) -> None:
-        self._committed = True
-
-    async def replies(self) -> AsyncGenerator[HttpReply]:
-        """A reply with a status begins an attempt, and voids what came before it."""
-        self._dispatcher.submit(self)
-        try:
-            while (part := await self._parts.get()) is not None:
-                if isinstance(part, ApiError):
-                    raise part
-                yield part
-        finally:
-            self._dispatcher.finish(self)
-
-    def start(self, worker: Worker) -> None:
-        self._attempt = asyncio.create_task(self._run(worker))
-
-    def stop(self) -> None:
-        if self._attempt:
-            self._attempt.cancel()
-        while not self.done and self.can_move and not self._parts.empty():
-            self._parts.get_nowait()
-
-    def fail(self, error: ApiError) -> None:
-        self._parts.put_nowait(error)
-
-    async def _run(self, worker: Worker) -> None:
-        try:
-            with worker_errors():
-                await self._relay(worker)
-        except WorkerError as error:
-            self._dispatcher.retry(self, error)
+    async def run(self, lease: Lease, fleet: Fleet) -> None:
+        """After a failed transfer the images are encoded again, and after a second the worker gets them."""
+        request = self._request
+        worker = lease.worker
+        capabilities = worker.state.capabilities
+        has_images = bool(request.images) and all(image.url for image in request.images)
+        encodes = has_images and bool(capabilities.encoder_transfer) and request.route == CHAT
+        prefills = False
+        if capabilities.kv_transfer and request.route in _LIMITS:
+            possible = _one_transfer_serves(request.body)
+            prefills = prefill.is_worthwhile(fleet, lease, self._prompt.tokens, self._hits, possible)
+        for with_encoders, with_prefill in ((encodes, prefills), (encodes, False), (False, False)):
+            encoded = await encode(fleet.encode, lease, request) if with_encoders else NOT_ENCODED
+            blocks = await self._prefill(lease, fleet, encoded) if with_prefill else None
+            if await self._decode_from(encoded, blocks, lease):
+                break
         else:
-            self._parts.put_nowait(None)
-            self._dispatcher.finish(self)
+            raise WorkerError(StatusCode.INTERNAL, "The engine failed during generation.")
+        self.done = True
+        if worker.bit and request.route in _LIMITS and self._status == 200:
+            worker.recent_prompts.remember(self._prompt)
 
-    async def _relay(self, worker: Worker) -> None:
-        call, answered = worker.bulk().Forward(self._request), False
+    @cached_property
+    def _prompt(self) -> PrefixHashes:
+        """Only the engine knows the tokens, so text is measured in bytes, and any image counts as long."""
+        body = self._request.body
+        length = 2 * prefill.FEWEST_TOKENS * TOKEN_BYTES
+        stand_ins = {image.id: {"": image.id.ljust(length)} for image in self._request.images}
+        text = self._json([body.get(field) for field in _PROMPT], stand_ins)
+        return PrefixHashes(text, f"{self._request.model} {body.get('cache_salt')}")
+
+    def _hits(self, workers: list[Worker]) -> list[Hit]:
+        if self._request.route not in _LIMITS:
+            return []
+        return sorted(((w.recent_prompts.cached_tokens(self._prompt), w.bit) for w in workers), reverse=True)
+
+    async def _prefill(self, lease: Lease, fleet: Fleet, encoded: Encoded) -> prefill.Blocks[Json] | None:
+        request = self._request
+        body = {field: value for field, value in request.body.items() if field not in _ONLY_FOR_THE_ANSWER}
+        body[_LIMITS[request.route]] = 1
+
+        async def compute(source: Lease) -> Json:
+            message = self._message_for(source, body, encoded, prefill.FOR_REMOTE_DECODE)
+            return await forward_one_token(message, request.priority, source)
+
+        ticket = Ticket(prefill.requirement_for(lease), Order(request.priority, lease.owner))
+        return await prefill.compute_blocks(fleet, lease, ticket, compute)
+
+    async def _decode_from(self, encoded: Encoded, blocks: prefill.Blocks[Json] | None, lease: Lease) -> bool:
+        """Returns False if the encodings or the blocks did not arrive."""
+        self._status = 0
+        lost = False
         try:
-            async for part in call:
-                answered, self.status = True, part.status or self.status
-                self._parts.put_nowait(part)
+            params = blocks.params if blocks else None
+            await self._relay(self._message_for(lease, self._request.body, encoded, params), lease)
+        except WorkerError as error:
+            lost = error.code == StatusCode.DATA_LOSS and lease.mobility != Mobility.FIXED
+            if not lost:
+                raise
+            metrics.FAILOVERS.labels(error.code.name).inc()
         finally:
-            call.cancel()
-        if not answered:
+            if blocks and lost:
+                blocks.mark_lost()
+            elif blocks and (self._status == 200 or self.usage.output):
+                blocks.mark_arrived()
+            elif blocks:
+                blocks.release()
+        # Beside a prefill, there is no telling which transfer failed.
+        for source in () if blocks else encoded.sources:
+            if lost:
+                lease.worker.transfers.note_loss(source)
+            elif self._status == 200:
+                lease.worker.transfers.note_arrival(source)
+        return not lost
+
+    async def _relay(self, message: HttpRequest, lease: Lease) -> None:
+        self._sink.begin(lease.adapter)
+        async with aclosing(lease.worker.forward(message)) as replies:
+            async for reply in replies:
+                self._status = reply.status or self._status
+                if self._sink.take(reply):
+                    lease.mobility = Mobility.FIXED
+                    lease.note_answer()
+                elif reply.output_tokens:
+                    lease.note_answer()
+        if not self._status:
             raise WorkerError(StatusCode.OK, "The worker ended the call without a reply.")
+        lease.note_answer()
+
+    def _message_for(self, lease: Lease, body: Json, encoded: Encoded, blocks: Json | None) -> HttpRequest:
+        given = {"kv_transfer_params": blocks, "ec_transfer_params": encoded.params}
+        transfer = {name: params for name, params in given.items() if params}
+        if not (transfer or lease.adapter):
+            return self._message
+        return HttpRequest(
+            method="POST",
+            path=self._message.path,
+            headers=self._message.headers,
+            body=self._json(body | {"model": lease.adapter} if lease.adapter else body, encoded.parts),
+            transfer=msgspec.json.encode(transfer) if transfer else b"",
+        )
+
+    def _json(self, value: object, parts: dict[str, Json]) -> bytes:
+        """Of `value`, with other parts in the places of the request's images."""
+        images = self._request.images if parts else []
+        originals = [dict(image.part) for image in images]
+        for image in images:
+            _fill(image.part, parts[image.id])
+        text = msgspec.json.encode(value)
+        for image, original in zip(images, originals, strict=True):
+            _fill(image.part, original)
+        return text
+
+
+def _fill(place: Json, content: Json) -> None:
+    place.clear()
+    place.update(content)
+
+
+def _one_transfer_serves(body: Json) -> bool:
+    prompt = body.get("prompt")
+    several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    special = body.get("prompt_logprobs") is not None or any(map(body.get, _NOT_FOR_ONE_TRANSFER))
+    return not (several or special) and body.get("n") in (None, 1)

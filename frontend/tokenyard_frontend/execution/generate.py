@@ -1,91 +1,160 @@
-"""One generated sequence. It keeps its token ids, so any worker of its model can continue it."""
+"""Generating one sequence. Its journal has its token ids, so any worker of its model can continue it."""
 
-from abc import abstractmethod
-from array import array
+from functools import partial
 
+from google.protobuf.struct_pb2 import Struct
 from grpc import StatusCode
 
 from tokenyard_api import prefixes
 from tokenyard_api.errors import WorkerError
-from tokenyard_api.stubs.inference_pb2 import FinishInfo
-from tokenyard_api.stubs.link_pb2 import Output, Start
+from tokenyard_api.stubs.inference_pb2 import GenerateRequest
+from tokenyard_api.stubs.link_pb2 import Start
+from tokenyard_frontend.execution import prefill
+from tokenyard_frontend.execution.one_token import generate_one_token
 from tokenyard_frontend.models.model import adapter_id
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.pools.job import Job
-from tokenyard_frontend.pools.prefix_index import Hit
-from tokenyard_frontend.workers.link import Link
+from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.pools.prefix_index import Hit, PrefixIndex
+from tokenyard_frontend.pools.tickets import Affinity, Lease, Order, Requirement, Ticket
+from tokenyard_frontend.request import Usage
+from tokenyard_frontend.workers.link import Journal, Sink, Stream
+from tokenyard_frontend.workers.slots import Mobility
 from tokenyard_frontend.workers.worker import Worker
 
+# How the bridge and vllm-rs end a stream whose blocks did not arrive.
+_BLOCKS_LOST = (StatusCode.INTERNAL, StatusCode.CANCELLED)
 
-class Sequence(Job):
-    def __init__(self, dispatcher: Dispatcher, fingerprint: str, plan: Start, sibling: int) -> None:
-        """The `n` choices of a prompt share one `plan`, and differ only in their seeds."""
-        super().__init__(fingerprint, plan.request.priority)
-        self.dispatcher, self.plan, self._sibling = dispatcher, plan, sibling
-        self.size = plan.ByteSize()
-        self.prompt_length = len(plan.packed_prompt) // prefixes.TOKEN_BYTES
-        if not plan.final_only or plan.request.stopping.max_new_tokens == 1:
-            self.tracked_prompt = self.prompt_length
-        self.tokens = array("I")
-        self.cached_tokens = 0
-        # When its last token came. The link keeps it.
-        self.heard = -1.0
-        self._place: tuple[Link, int] | None = None
-        self._tokens_at_start = 0
 
-    @abstractmethod
-    def take_token(self, token: int) -> None:
-        """A token that does not end the sequence. It is already in `tokens`."""
+class Template:
+    """What all the sequences of one request share. It exists once, however many they are."""
 
-    @abstractmethod
-    def take_output(self, output: Output) -> None:
-        """Anything else. Its tokens are already in `tokens`."""
+    __slots__ = ("affinity", "size", "start")
+
+    def __init__(self, start: Start) -> None:
+        """`start` has all but the prompt and `max_new_tokens`."""
+        start.progress = start.final_only
+        self.start = start
+        self.size = start.ByteSize()
+        self.affinity = Affinity()
+
+
+class Generation:
+    """One sequence, as a piece of work."""
+
+    __slots__ = ("_max_tokens", "_prompt", "_sibling", "_sink", "_template", "_used_prompt", "journal")
+
+    def __init__(
+        self, template: Template, prompt: bytes, max_tokens: int, sibling: int, journal: Journal, sink: Sink
+    ) -> None:
+        """`prompt` is packed. The `n` choices of a prompt are siblings, and differ only in their seeds."""
+        self._template = template
+        self._prompt = prompt
+        self._max_tokens = max_tokens
+        self._sibling = sibling
+        self._sink = sink
+        self.journal = journal
+        # Whether a worker has taken the prompt, and has not failed it since.
+        self._used_prompt = False
 
     @property
-    def can_move(self) -> bool:
-        return True
+    def done(self) -> bool:
+        return self.journal.complete
 
-    def hits(self, workers: list[Worker]) -> list[Hit]:
-        if not self.dispatcher.caches:
+    @property
+    def usage(self) -> Usage:
+        output = len(self.journal.tokens)
+        if self._sibling or not (output or self._used_prompt):
+            return Usage(output=output)
+        return Usage(self._prompt_tokens, min(self.journal.cached_tokens, self._prompt_tokens), output)
+
+    def ticket(self, requirement: Requirement, order: Order, fleet: Fleet) -> Ticket:
+        hits = partial(self._hits, fleet.decode.prefixes, requirement.fingerprint)
+        return Ticket(requirement, order, hits, self._prompt_tokens, self._template.affinity)
+
+    async def run(self, lease: Lease, fleet: Fleet) -> None:
+        capabilities = lease.worker.state.capabilities
+        if capabilities.resume:
+            lease.mobility = Mobility.CONTINUES
+        blocks = None
+        if capabilities.kv_transfer and not self.journal.tokens:
+            blocks = await self._prefill(lease, fleet)
+        if blocks:
+            await self._decode_from(blocks, lease)
+        if not self.done:
+            await self._stream(lease)
+
+    @property
+    def _prompt_tokens(self) -> int:
+        return len(self._prompt) // prefixes.TOKEN_BYTES
+
+    def _hits(self, index: PrefixIndex, fingerprint: str, workers: list[Worker]) -> list[Hit]:
+        if not index:
             return []
-        root = prefixes.root(self.plan.request.kv.cache_salt, adapter_id(self.fingerprint))
-        return self.dispatcher.caches.hits(prefixes.keys(self.plan.packed_prompt, root))
+        root = prefixes.root(self._template.start.request.kv.cache_salt, adapter_id(fingerprint))
+        return index.hits(prefixes.keys(self._prompt, root))
 
-    def start(self, worker: Worker) -> None:
-        assert worker.link
-        self._tokens_at_start = len(self.tokens)
-        self._place = worker.link, worker.link.open(self)
+    async def _prefill(self, lease: Lease, fleet: Fleet) -> prefill.Blocks[Struct] | None:
+        start = self._template.start
+        fingerprint = lease.requirement.fingerprint
+        hits = partial(self._hits, fleet.decode.prefixes, fingerprint)
+        # Only the engine that computes a prompt can score it.
+        scored = start.request.response.prompt_logprobs or b"prompt_logprobs" in start.native_sampling
+        if not prefill.is_worthwhile(fleet, lease, self._prompt_tokens, hits, possible=not scored):
+            return None
+        request = GenerateRequest(
+            request_id=start.request.request_id,
+            priority=start.request.priority,
+            kv={"cache_salt": start.request.kv.cache_salt, "kv_transfer_params": prefill.FOR_REMOTE_DECODE},
+        )
+        ticket = Ticket(
+            prefill.requirement_for(lease),
+            Order(request.priority, lease.owner),
+            partial(self._hits, fleet.prefill.prefixes, fingerprint),
+            self._prompt_tokens,
+        )
+        compute = partial(generate_one_token, Start(request=request, packed_prompt=self._prompt))
+        return await prefill.compute_blocks(fleet, lease, ticket, compute)
 
-    def stop(self) -> None:
-        if self._place:
-            link, stream = self._place
-            link.close(stream)
-            self._place = None
-        if len(self.tokens) > self._tokens_at_start:
-            self.failures = 0
+    async def _decode_from(self, blocks: prefill.Blocks[Struct], lease: Lease) -> None:
+        """Returns without output if the blocks do not arrive."""
+        lost = False
+        try:
+            await self._stream(lease, blocks.params)
+        except WorkerError as error:
+            lost = error.code in _BLOCKS_LOST and not self.journal.tokens
+            if not lost:
+                raise
+        finally:
+            if lost:
+                blocks.mark_lost()
+            elif self.journal.tokens:
+                blocks.mark_arrived()
+            else:
+                blocks.release()
 
-    def describe(self, start: Start) -> None:
-        start.CopyFrom(self.plan)
-        start.request.lora_name = self.engine_adapter
-        sampling = start.request.sampling
-        if self._sibling and sampling.HasField("seed"):
-            sampling.seed = (sampling.seed + self._sibling + 2**63) % 2**64 - 2**63
-        if self.tokens:
-            start.sent.extend(self.tokens)
-            start.request.response.ClearField("prompt_logprobs")
-            start.request.response.ClearField("prompt_candidates")
+    async def _stream(self, lease: Lease, blocks: Struct | None = None) -> None:
+        template = self._template
+        describe = partial(self._describe, lease.adapter, blocks)
+        size = template.size + len(self._prompt)
+        timed = not template.start.final_only
+        self._used_prompt = True
+        try:
+            await lease.link.generate(Stream(describe, size, self.journal, self._sink, lease, timed))
+        except WorkerError:
+            self._used_prompt = False
+            raise
 
-    def count_cached(self, tokens: int) -> None:
-        """After a failover, the engine counts earlier output as cached too."""
-        self.cached_tokens = min(tokens, self.prompt_length)
-
-    def receive(self, output: Output) -> None:
-        produced = output.response.outputs
-        if produced.finish_info.finish_reason == FinishInfo.ABORTED:
-            self.take_error(WorkerError(StatusCode.CANCELLED, "The engine aborted the request."))
-            return
-        self.tokens.extend(produced.token_ids)
-        self.take_output(output)
-
-    def take_error(self, error: WorkerError) -> None:
-        self.dispatcher.retry(self, error)
+    def _describe(self, adapter: str, blocks: Struct | None, start: Start) -> None:
+        start.CopyFrom(self._template.start)
+        start.packed_prompt = self._prompt
+        request = start.request
+        request.stopping.max_new_tokens = self._max_tokens
+        request.lora_name = adapter
+        if self._sibling and request.sampling.HasField("seed"):
+            request.sampling.seed = (request.sampling.seed + self._sibling + 2**63) % 2**64 - 2**63
+        if blocks:
+            request.kv.kv_transfer_params.CopyFrom(blocks)
+        if self.journal.tokens:
+            start.sent.extend(self.journal.tokens)
+            # They went out with the first token.
+            request.response.ClearField("prompt_logprobs")
+            request.response.ClearField("prompt_candidates")

@@ -49,7 +49,8 @@ class Model:
     def with_adapter(self, adapter: AdapterState) -> Self:
         """To a request, an adapter is a model of its own that only some workers have."""
         adapted = copy(self)
-        adapted.names, adapted.fingerprint = [adapter.name], f"{self.fingerprint}/{adapter.id}"
+        adapted.names = [adapter.name]
+        adapted.fingerprint = f"{self.fingerprint}/{adapter.version}/{adapter.id}"
         return adapted
 
     def load_tokenizer(self, card: ModelCard) -> None:
@@ -58,4 +59,4 @@ class Model:
 
 
 def adapter_id(fingerprint: str) -> str:
-    return fingerprint.partition("/")[2]
+    return "".join(fingerprint.split("/", 2)[2:])

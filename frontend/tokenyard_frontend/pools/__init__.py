@@ -1,1 +1,1 @@
-"""The workers: finding them, choosing one, and moving a request when one is lost."""
+"""The workers of a deployment by role: finding them, choosing one, and waiting for a free slot."""

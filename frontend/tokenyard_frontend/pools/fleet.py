@@ -1,72 +1,184 @@
-"""All the workers of a deployment, and the admission of requests to them."""
+"""All the workers of a deployment, in their pools, and the requests that are held until one is ready."""
 
 import asyncio
-from contextlib import suppress
 from time import monotonic
 
-from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import WorkerState
 from tokenyard_frontend.models.library import Library
-from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.pools import discovery
-from tokenyard_frontend.pools.catalogue import Catalogue
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.pools.job import Job
+from tokenyard_frontend.pools.catalogue import Catalogue, Target
+from tokenyard_frontend.pools.pool import Pool
+from tokenyard_frontend.pools.quarantine import Quarantine
+from tokenyard_frontend.pools.seats import Seats
+from tokenyard_frontend.request import Record, Request
+from tokenyard_frontend.workers.credit import Waiting
+from tokenyard_frontend.workers.features import needs_of
 from tokenyard_frontend.workers.worker import Worker
 
 _TICK = 1.0
 # Seconds for a first answer. Where names outside the cluster do not resolve, a pool without pods gets none.
-_DNS_PATIENCE = 15
+_DNS_TIMEOUT = 15
 
 
 class Fleet:
+    """Finds the workers through DNS, and keeps the pools and the catalogue in step with their states."""
+
     def __init__(self, options: FrontendOptions, library: Library) -> None:
-        self._options, self._library = options, library
-        self.dispatcher = Dispatcher(options.wait_for_worker, self.unavailable)
-        self.dispatcher.helpers = {pool: Dispatcher(0, self.unavailable) for pool in ("prefill", "encode")}
+        self._options = options
+        self._library = library
         self.workers: dict[str, Worker] = {}
+        # The resource calls this pool `workers`. Every request runs there, and may then use the others.
+        self.decode = Pool(options.wait_for_worker)
+        self.prefill = Pool()
+        self.encode = Pool()
+        self.pools = {"workers": self.decode, "prefill": self.prefill, "encode": self.encode}
         self.catalogue = Catalogue(options)
+        self.seats = Seats(options.queue, self.decode)
+        self.quarantine = Quarantine()
         # Whether any request has asked for a worker, and when one last had or awaited one.
-        self.asked, self._last_busy = False, monotonic()
+        self.asked = False
+        self._last_busy = monotonic()
         # Whether each worker of the first DNS answer has been tried.
         self.settled = False
+        self._dns_deadline = monotonic() + _DNS_TIMEOUT
         self._resolved: dict[str, set[str]] = {}
         self._last_ready = -float("inf")
         self._changed = asyncio.Event()
-        # Requests that are admitted and not yet submitted, and those of them that wait for a worker.
-        self.preparing = self._held = 0
-        self._closed: ApiError | None = None
-        self._dns_deadline = monotonic() + _DNS_PATIENCE
 
-    @property
-    def queued(self) -> int:
-        return len(self.dispatcher.queue) + self._held
-
-    @property
-    def _busy(self) -> bool:
-        return bool(self.queued or self.dispatcher.running)
+    def running(self, pool: str = "workers") -> int:
+        return sum(len(worker.slots.held) for worker in self.workers.values() if worker.state.pool == pool)
 
     def idle_seconds(self) -> float:
-        return 0.0 if self._busy else monotonic() - self._last_busy
+        return 0.0 if self.seats.open else monotonic() - self._last_busy
+
+    def find(self, request: Request) -> Target | None:
+        """The model that the request gets, if a worker has it ready."""
+        target = self.catalogue.find(request.model, needs_of(request))
+        if target:
+            self._note_request()
+        return target
+
+    async def wait_for_worker(self, request: Request, record: Record) -> Target:
+        """Holds a request through a short outage, while an adapter loads, and while waking from zero.
+
+        Otherwise there is no sense in waiting, and it gets the reason at once.
+        """
+        self._note_request()
+        since = monotonic() if self._options.scales_to_zero or self.decode.ready else self._last_ready
+        began = monotonic()
+        try:
+            async with asyncio.timeout(max(0.0, since + self._options.wait_for_worker - monotonic())):
+                while not self._stalled:
+                    await self._changed.wait()
+                    if target := self.find(request):
+                        return target
+        except TimeoutError:
+            pass
+        finally:
+            record.queue_seconds += monotonic() - began
+        if self.decode.ready and request.model in self.catalogue.adapters():
+            raise ApiError(503, f"No worker has loaded the adapter `{request.model}` yet.", "model")
+        raise self.unavailable()
+
+    def unavailable(self) -> ApiError:
+        causes = sorted({_why_not_ready(worker) for worker in self._unready()})
+        if self.decode.ready:
+            causes.insert(0, "The ready workers serve another model.")
+        elif (notice := self.catalogue.notice).reason:
+            causes = [f"The deployment is stalled ({notice.reason}): {notice.message}"]
+        return ApiError(503, "No worker is ready. " + (" ".join(causes[:3]) or "No worker pod is running."))
+
+    def unavailable_reason(self) -> str:
+        """One word that is safe to show anyone. It is empty if a request would get a worker."""
+        if self.decode.ready:
+            return ""
+        if reason := self.catalogue.notice.reason:
+            return reason
+        if self._options.scales_to_zero:
+            return ""
+        states = [worker.state for worker in self._unready() if worker.state.name]
+        return min(
+            (state.reason for state in states if state.reason), default="Starting" if states else "NoWorkers"
+        )
+
+    def close(self, error: ApiError) -> None:
+        """Ends every open request."""
+        for seat in self.seats.open:
+            seat.interrupt(ApiError(error.status, error.message))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._expire())
+            tasks.create_task(self._keep_time())
             while True:
                 for address in await self._resolve():
                     self.workers[address] = Worker(address, self._options, self._library, self)
                     tasks.create_task(self._follow(self.workers[address]))
-                self.worker_changed()
+                self._note_if_settled()
                 await asyncio.sleep(_TICK)
 
-    async def _expire(self) -> None:
+    def worker_changed(self) -> None:
+        was_ready = bool(self.decode.ready)
+        ready = {name: list[Worker]() for name in self.pools}
+        for worker in self.workers.values():
+            if worker.ready and worker.state.pool in ready:
+                ready[worker.state.pool].append(worker)
+        if was_ready or ready["workers"]:
+            self._last_ready = monotonic()
+        self.catalogue.update(ready["workers"])
+        no_hope = self._options.scales_to_zero and self.catalogue.notice.reason and not ready["workers"]
+        self.decode.timeout = 0.0 if no_hope else self._options.wait_for_worker
+        for name, pool in self.pools.items():
+            pool.update(ready[name])
+        for worker in self.workers.values():
+            if worker.link and (own_pool := self.pools.get(worker.state.pool)):
+                own_pool.evacuate(worker)
+        self._follow_caches()
+        self._note_if_settled()
+        self._changed.set()
+        self._changed.clear()
+
+    def worker_has_room(self, worker: Worker) -> None:
+        if pool := self.pools.get(worker.state.pool):
+            pool.place()
+
+    def waiting_for(self, worker: Worker) -> Waiting:
+        pool = self.pools.get(worker.state.pool)
+        return pool.waiting_for(worker) if pool else Waiting()
+
+    @property
+    def _stalled(self) -> bool:
+        """Whether the operator knows that waking a worker will not work."""
+        return self._options.scales_to_zero and bool(self.unavailable_reason())
+
+    def _unready(self) -> list[Worker]:
+        unready = (worker for worker in self.workers.values() if not worker.ready)
+        return [worker for worker in unready if worker.state.pool not in ("prefill", "encode")]
+
+    def _note_request(self) -> None:
+        self.asked = True
+        self._last_busy = monotonic()
+
+    def _note_if_settled(self) -> None:
+        if self._resolved.keys() >= set(self._options.workers) or monotonic() > self._dns_deadline:
+            self.settled = self.settled or all(worker.settled for worker in self.workers.values())
+
+    def _follow_caches(self) -> None:
+        for pool in (self.decode, self.prefill):
+            pool.prefixes.forget_lost_engines()
+            for worker in pool.ready:
+                # What a lone worker has cached matters only for whether to use the prefill pool.
+                if len(pool.ready) > 1 or (pool is self.decode and worker.state.capabilities.kv_transfer):
+                    pool.prefixes.follow(worker)
+
+    async def _keep_time(self) -> None:
+        """Apart from DNS, which can be slow to answer."""
         while True:
             await asyncio.sleep(_TICK)
-            if self._busy:
+            if self.seats.open:
                 self._last_busy = monotonic()
-            for dispatcher in (self.dispatcher, *self.dispatcher.helpers.values()):
-                dispatcher.expire()
+            self.worker_changed()
 
     async def _resolve(self) -> set[str]:
         """The addresses that are new."""
@@ -81,80 +193,6 @@ class Fleet:
     async def _follow(self, worker: Worker) -> None:
         await worker.run()
         del self.workers[worker.address]
-
-    def worker_changed(self) -> None:
-        for name, helpers in self.dispatcher.helpers.items():
-            helpers.workers_changed(self._ready(name))
-        ready = self._ready("workers")
-        if ready or self.dispatcher.ready:
-            self._last_ready = monotonic()
-        self.catalogue.update(ready)
-        if self._resolved.keys() >= set(self._options.workers) or monotonic() > self._dns_deadline:
-            self.settled = self.settled or all(worker.settled for worker in self.workers.values())
-        self.dispatcher.workers_changed(ready)
-        for pool in (self.dispatcher, self.dispatcher.helpers["prefill"]):
-            for worker in pool.ready:
-                # What a lone worker has cached matters only for whether to use the prefill pool.
-                if len(pool.ready) > 1 or (pool is self.dispatcher and worker.state.capabilities.kv_transfer):
-                    worker.follow_cache(pool.caches)
-        self._changed.set()
-        self._changed.clear()
-
-    def _ready(self, pool: str) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.ready and worker.state.pool == pool]
-
-    def job_lost(self, job: Job, error: WorkerError) -> None:
-        owners = (helpers for helpers in self.dispatcher.helpers.values() if job in helpers.running)
-        next(owners, self.dispatcher).retry(job, error)
-
-    def check_room(self) -> None:
-        queue, ready = self.dispatcher.queue, self.dispatcher.ready
-        waiting = len(queue) + self.preparing
-        if (excess := waiting - self._options.queue) < 0:
-            return
-        # Room that is left while requests wait is of no use to them.
-        if queue or self._held or excess >= sum(worker.room for worker in ready):
-            raise ApiError(429, f"The workers are busy, and {waiting} requests wait already.")
-
-    async def worker_for(self, name: str | None) -> tuple[Worker, Model]:
-        """A ready worker that serves this name, and the model for which to prepare the request.
-
-        Requests are held through a short outage, while an adapter loads, and while a deployment wakes from
-        zero. Otherwise there is no sense in waiting, and they get the reason at once.
-        """
-        found = self.catalogue.find(name)
-        self.asked, self._last_busy = True, monotonic()
-        if found:
-            return found
-        since = monotonic() if self._options.scales_to_zero or self.dispatcher.ready else self._last_ready
-        self._held += 1
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(max(0.0, since + self._options.wait_for_worker - monotonic())):
-                    while not (found := self.catalogue.find(name)):
-                        if self._closed:
-                            raise self._closed
-                        await self._changed.wait()
-                    return found
-        finally:
-            self._held -= 1
-        if self.dispatcher.ready and name in self.catalogue.adapters():
-            raise ApiError(503, f"No worker has loaded the adapter `{name}` yet.", "model")
-        raise self.unavailable()
-
-    def unavailable(self) -> ApiError:
-        own = (worker for worker in self.workers.values() if worker.state.pool not in self.dispatcher.helpers)
-        causes = sorted({_why_not_ready(worker) for worker in own if not worker.ready})
-        if self.dispatcher.ready:
-            causes.insert(0, "The ready workers serve another model.")
-        return ApiError(503, "No worker is ready. " + (" ".join(causes[:3]) or "No worker pod is running."))
-
-    def close(self, error: ApiError) -> None:
-        self._closed = error
-        self._changed.set()
-        self._changed.clear()
-        for job in [*self.dispatcher.queue, *self.dispatcher.running]:
-            self.dispatcher.fail(job, error)
 
 
 def _why_not_ready(worker: Worker) -> str:

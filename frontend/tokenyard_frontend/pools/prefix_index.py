@@ -1,10 +1,15 @@
 """Which workers have which prefixes cached. Every frontend hears the same from the workers, so they agree."""
 
 import asyncio
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
+from tokenyard_api.errors import WorkerError
 from tokenyard_api.prefixes import STRIDE
 from tokenyard_api.stubs.link_pb2 import CacheChange
+from tokenyard_frontend.workers.link import Link
+from tokenyard_frontend.workers.worker import Worker
 
 # About 100 MB, for 67 million tokens. While it is full, no new prefix is learnt.
 MOST_KEYS = 2**20
@@ -14,10 +19,20 @@ _SWEPT_AT_ONCE = 5000
 Hit = tuple[int, int]
 
 
-class Caches:
+class _Feed(NamedTuple):
+    """The following of one worker's cache, which ends with the link to its engine."""
+
+    link: Link | None
+    task: asyncio.Task[None]
+
+
+class PrefixIndex:
+    """The holders of each prefix, with one bit for each worker."""
+
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}
         self._taken_bits = 0
+        self._feeds: dict[Worker, _Feed] = {}
         self._sweeps: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -25,7 +40,9 @@ class Caches:
 
     def hits(self, keys: Sequence[int]) -> list[Hit]:
         """Each worker's longest, longest first. An engine drops the end of a prefix before its start."""
-        hits, seen, depth = [], 0, len(keys)
+        hits = []
+        seen = 0
+        depth = len(keys)
         for holders in map(self._holders.get, reversed(keys)):
             if holders and (new := holders & ~seen):
                 hits.append((depth * STRIDE, new))
@@ -39,9 +56,24 @@ class Caches:
         self._taken_bits |= bit
         return bit
 
-    async def follow(self, bit: int, changes: AsyncIterable[CacheChange]) -> None:
-        async for change in changes:
-            self.apply(bit, change)
+    def follow(self, worker: Worker) -> None:
+        if worker not in self._feeds:
+            worker.bit = self.join()
+            self._feeds[worker] = _Feed(worker.link, asyncio.create_task(self._read(worker, worker.bit)))
+
+    def forget_lost_engines(self) -> None:
+        for worker, feed in list(self._feeds.items()):
+            if worker.link is not feed.link:
+                del self._feeds[worker]
+                feed.task.cancel()
+                self.leave(worker.bit)
+                worker.bit = 0
+
+    async def _read(self, worker: Worker, bit: int) -> None:
+        # If the worker has no such call, it gets requests by its load alone.
+        with suppress(WorkerError):
+            async for change in worker.cache_changes():
+                self.apply(bit, change)
 
     def apply(self, bit: int, change: CacheChange) -> None:
         self._forget(bit, change.removed)
@@ -52,7 +84,8 @@ class Caches:
                 self._holders[key] = bit
 
     def leave(self, bit: int) -> None:
-        self._sweeps.add(sweep := asyncio.create_task(self._sweep(bit)))
+        sweep = asyncio.create_task(self._sweep(bit))
+        self._sweeps.add(sweep)
         sweep.add_done_callback(self._sweeps.discard)
 
     async def _sweep(self, bit: int) -> None:

@@ -9,10 +9,11 @@ from aiohttp import web
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs import VLLM_VERSION
-from tokenyard_frontend import serve
 from tokenyard_frontend.pools.fleet import Fleet
-from tokenyard_frontend.server import openapi
+from tokenyard_frontend.serve import serve
+from tokenyard_frontend.server import openapi, reading
 from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.server.events import EventStream
 from tokenyard_frontend.server.keys import Keys
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ class Api:
             from tokenyard_frontend.server.traces import Tracer
 
             self._tracer = Tracer(options.otlp_endpoint, options.served_name)
-        self._inference = serve.Inference(options, fleet)
         self._documents: dict[str, Callable[[], object]] = {
             "/v1/models": self._models,
             "/version": lambda: {"version": VLLM_VERSION, "tokenyard": version("tokenyard")},
@@ -41,7 +41,7 @@ class Api:
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         call = Call(http, self.draining)
         if http.path in _HEALTH:
-            serving = self._fleet.dispatcher.ready or self._options.scales_to_zero
+            serving = not self._fleet.unavailable_reason()
             return call.reply(b"") if serving else call.reply_error(self._fleet.unavailable())
         if http.method == "OPTIONS" and "Access-Control-Request-Method" in http.headers:
             return _preflight(call)
@@ -56,7 +56,7 @@ class Api:
             log.exception("A request failed", extra={"request_id": call.id})
             response = call.reply_error(ApiError(500, f"The frontend failed. Its log has request {call.id}."))
         finally:
-            call.record()
+            call.log_and_count()
             if self._tracer and span:
                 self._tracer.end(call, span)
         if call.closes:
@@ -65,7 +65,7 @@ class Api:
 
     async def _route(self, call: Call) -> web.StreamResponse:
         path = call.http.path
-        method = "GET" if path in self._documents else "POST" if path in serve.PATHS else None
+        method = "GET" if path in self._documents else "POST" if path in reading.PATHS else None
         if method:
             call.route = path
         if self._keys:
@@ -80,9 +80,21 @@ class Api:
             return call.reply_json(self._documents[path]())
         self.open_requests += 1
         try:
-            return await self._inference.serve(call)
+            return await self._serve(call)
         finally:
             self.open_requests -= 1
+
+    async def _serve(self, call: Call) -> web.StreamResponse:
+        request = await reading.read_request(call, self._options)
+        events = EventStream(call)
+        try:
+            body = await serve(request, events, call.record, self._fleet)
+        except ApiError as error:
+            return await events.fail(error) if events.begun else call.reply_error(error)
+        if not events.begun:
+            return call.reply(*body)
+        call.status = body.status
+        return await events.end(body.content)
 
     def _models(self) -> object:
         catalogue = self._fleet.catalogue
@@ -94,8 +106,8 @@ class Api:
                 "created": model.created if model else 0,
                 "owned_by": "vllm",
                 "root": model.source if model else None,
-                "parent": None if name in models else self._options.served_name,
-                "max_model_len": model.max_length if model else None,
+                "parent": None if name in models else next(iter(models)),
+                "max_model_len": model.max_length if model else catalogue.notice.max_model_len,
             }
             for name, model in (models | dict.fromkeys(catalogue.adapters(), base)).items()
         ]

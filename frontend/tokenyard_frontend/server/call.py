@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, field
 from secrets import token_hex
 from time import monotonic
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -13,19 +12,11 @@ from tokenyard_api.errors import ApiError
 from tokenyard_api.logs import RequestLog
 from tokenyard_frontend import metrics
 from tokenyard_frontend.dialects import anthropic
-from tokenyard_frontend.media.images import Image
+from tokenyard_frontend.request import Record
 
 log = RequestLog("tokenyard_frontend.requests")
 
 _PLAIN = re.compile(r"[ -~]{1,1024}")
-_PRIORITIES = range(-(2**31), 2**31)
-
-
-@dataclass(slots=True)
-class Usage:
-    prompt: int = 0
-    cached: int = 0
-    output: int = 0
 
 
 @dataclass(slots=True)
@@ -36,16 +27,12 @@ class Call:
     # The path, if it is one of ours.
     route: str = "other"
     caller: str = ""
-    raw: bytes = b""
-    body: dict[str, Any] = field(default_factory=dict)
-    images: list[Image] = field(default_factory=list)
     id: str = field(init=False)
     # Whether the client chose the id.
     named: bool = field(init=False)
     # Of the frontend's own span, if it makes one.
     traceparent: str = ""
-    began: float = field(default_factory=monotonic)
-    usage: Usage = field(default_factory=Usage)
+    record: Record = field(default_factory=Record)
     # What became of it. It stays 499 if the client hangs up.
     status: int = 499
 
@@ -57,19 +44,6 @@ class Call:
         """A header's value, if it is plain enough to pass on and to log."""
         value = self.http.headers.get(name, "")
         return value if _PLAIN.fullmatch(value) else ""
-
-    @property
-    def priority(self) -> int:
-        """As in `vllm serve`, a header that holds a number beats the body."""
-        for value in (self.header("X-Vllm-Priority"), self.body.get("priority", 0)):
-            try:
-                number = int(value)
-            except (TypeError, ValueError):
-                continue
-            if number not in _PRIORITIES:
-                raise ApiError(400, "priority must fit in 32 bits.", "priority")
-            return number
-        return 0
 
     def headers(self, content_type: str) -> dict[str, str]:
         headers = {"Content-Type": content_type, "X-Request-Id": self.id}
@@ -93,6 +67,8 @@ class Call:
 
     def reply_error(self, error: ApiError) -> web.Response:
         response = self.reply_json(self.error_body(error), error.status)
+        if error.final:
+            response.headers["X-Should-Retry"] = "false"
         if error.status in (429, 503):
             response.headers["Retry-After"] = "1"
         elif error.status == 401:
@@ -101,8 +77,11 @@ class Call:
             response.force_close()
         return response
 
-    def record(self) -> None:
-        seconds, usage = monotonic() - self.began, self.usage
+    def log_and_count(self) -> None:
+        record = self.record
+        usage = record.usage
+        seconds = monotonic() - record.began
+        first_token = record.first_token_seconds
         metrics.series(metrics.REQUESTS, self.route, self.status, self.caller).inc()
         metrics.series(metrics.DURATION, self.route).observe(seconds)
         if usage.prompt:
@@ -115,7 +94,13 @@ class Call:
             route=self.route,
             status=self.status,
             caller=self.caller,
+            model=record.model,
+            worker=record.worker,
+            moves=record.moves,
+            queue_seconds=round(record.queue_seconds, 4),
+            first_token_seconds=first_token and round(first_token, 4),
             prompt_tokens=usage.prompt,
+            cached_tokens=usage.cached,
             output_tokens=usage.output,
             seconds=round(seconds, 4),
         )

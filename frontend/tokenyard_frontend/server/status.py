@@ -8,8 +8,8 @@ from tokenyard_api import reports, states
 from tokenyard_api.options import FrontendOptions
 from tokenyard_api.stubs.link_pb2 import WorkerState
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.legs import transfer_fault
 from tokenyard_frontend.pools.fleet import Fleet
+from tokenyard_frontend.pools.pairs import transfer_fault
 from tokenyard_frontend.server.api import Api
 from tokenyard_frontend.workers.worker import Worker
 
@@ -17,10 +17,10 @@ from tokenyard_frontend.workers.worker import Worker
 class Status:
     def __init__(self, options: FrontendOptions, fleet: Fleet, api: Api) -> None:
         self._options, self._fleet, self._api = options, fleet, api
-        metrics.RUNNING.set_function(lambda: len(fleet.dispatcher.running))
-        metrics.QUEUED.set_function(lambda: fleet.queued)
-        metrics.KNOWN_PREFIXES.set_function(lambda: len(fleet.dispatcher.caches))
-        metrics.READY_WORKERS.set_function(lambda: len(fleet.dispatcher.ready))
+        metrics.RUNNING.set_function(fleet.running)
+        metrics.QUEUED.set_function(lambda: fleet.seats.taken)
+        metrics.KNOWN_PREFIXES.set_function(lambda: len(fleet.decode.prefixes))
+        metrics.READY_WORKERS.set_function(lambda: len(fleet.decode.ready))
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         match request.path:
@@ -36,15 +36,17 @@ class Status:
         return web.Response(status=404)
 
     def _report(self) -> reports.FrontendReport:
+        served = self._fleet.catalogue.find(None)
         return reports.FrontendReport(
             workers=[
                 self._worker_report(worker) for worker in self._fleet.workers.values() if worker.state.name
             ],
-            running=len(self._fleet.dispatcher.running),
-            queued=self._fleet.queued,
+            fingerprint=served.model.fingerprint if served else "",
+            running=self._fleet.running(),
+            queued=self._fleet.seats.taken,
             legs={
-                name: len(pool.running) + len(pool.queue)
-                for name, pool in self._fleet.dispatcher.helpers.items()
+                name: self._fleet.running(name) + self._fleet.pools[name].queued
+                for name in ("prefill", "encode")
             },
             idle_seconds=self._fleet.idle_seconds(),
             asked=self._fleet.asked,
@@ -55,9 +57,11 @@ class Status:
         if worker.state.phase == WorkerState.READY and not worker.ready:
             report.phase, report.detail = "Starting", worker.problem or "connecting"
         if report.capabilities and worker.model:
+            report.served_names = worker.model.names
+            report.max_model_len = worker.model.max_length
             why = worker.model.engine_tokenizes
             report.capabilities.tokenizer = "engine" if why else "frontend"
             report.tokenizer_fallback = "" if self._options.use_vllm_tokenizer else why
         if worker.ready and worker.state.pool != "workers":
-            report.transfer_fault = transfer_fault(worker, self._fleet.dispatcher.ready)
+            report.transfer_fault = transfer_fault(worker, self._fleet.decode.ready)
         return report

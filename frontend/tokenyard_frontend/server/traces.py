@@ -32,8 +32,8 @@ class Tracer:
                 "http.route": call.route,
                 "http.response.status_code": call.status,
                 "gen_ai.request.model": self._model,
-                "gen_ai.usage.input_tokens": call.usage.prompt,
-                "gen_ai.usage.output_tokens": call.usage.output,
+                "gen_ai.usage.input_tokens": call.record.usage.prompt,
+                "gen_ai.usage.output_tokens": call.record.usage.output,
                 "tokenyard.request_id": call.id,
                 "tokenyard.caller": call.caller,
             }

@@ -1,25 +1,26 @@
 """The long-lived call that carries all of this frontend's sequences on one worker.
 
 Each engine step is one message. Its tokens go straight from here to the clients' sockets, with no task
-or queue in between: this loop is the frontend's hot path.
+or queue in between: this loop is the frontend's hot path. A sequence's own task wakes only at its end.
 """
 
 import asyncio
 import logging
+from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import grpc
 
 from tokenyard_api.errors import ApiError, WorkerError
-from tokenyard_api.stubs.link_pb2 import Commands, Output, Step
+from tokenyard_api.stubs.inference_pb2 import FinishInfo
+from tokenyard_api.stubs.link_pb2 import Commands, Demand, Grant, Output, Start, Step
 from tokenyard_frontend import metrics
 from tokenyard_frontend.workers.connect import Connection
-
-if TYPE_CHECKING:
-    from tokenyard_frontend.execution.generate import Sequence
+from tokenyard_frontend.workers.slots import Slot
 
 log = logging.getLogger(__name__)
 
@@ -27,27 +28,103 @@ log = logging.getLogger(__name__)
 _BATCH_BYTES = 2**20
 
 
+class Sink(Protocol):
+    """Where a sequence's output goes. Each method returns whether the sequence is complete."""
+
+    def take_token(self, token: int, /) -> bool:
+        """A token after which the engine goes on. It is already in the journal."""
+
+    def take_output(self, output: Output, /) -> bool:
+        """Anything else. Its tokens are already in the journal."""
+
+
+class Journal:
+    """What a sequence has produced on all of its workers. With it, any worker of the model can go on."""
+
+    __slots__ = ("cached_tokens", "complete", "tokens")
+
+    def __init__(self) -> None:
+        self.tokens = array("I")
+        # Of the prompt, on the worker that computed it.
+        self.cached_tokens = 0
+        self.complete = False
+
+
+class Stream:
+    """One attempt at a sequence."""
+
+    __slots__ = (
+        "describe",
+        "ended",
+        "fresh",
+        "heard",
+        "journal",
+        "size",
+        "slot",
+        "take_output",
+        "take_token",
+        "timed",
+        "tokens",
+    )
+
+    def __init__(
+        self,
+        describe: Callable[[Start], None],
+        size: int,
+        journal: Journal,
+        sink: Sink,
+        slot: Slot,
+        timed: bool,
+    ) -> None:
+        """`describe` fills in a `Start` of about `size` bytes, which is made only when it is sent."""
+        self.describe = describe
+        self.size = size
+        self.journal = journal
+        self.slot = slot
+        # Whether tokens come as they are made, so that the gaps between them mean something.
+        self.timed = timed
+        self.tokens = journal.tokens
+        self.take_token = sink.take_token
+        self.take_output = sink.take_output
+        self.fresh = not journal.tokens
+        # When its last token came.
+        self.heard = -1.0
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def fail(self, error: Exception) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error)
+
+
 class Link:
-    def __init__(self, call: Connection) -> None:
+    """The streams of one `Connect` call."""
+
+    def __init__(self, call: Connection, fingerprint: str, take_grant: Callable[[Grant], None]) -> None:
         self._call = call
-        self._sequences: dict[int, Sequence] = {}
+        self._fingerprint = fingerprint
+        self._take_grant = take_grant
+        self._streams: dict[int, Stream] = {}
         self._numbers = count()
-        self._unsent: dict[int, Sequence] = {}
+        self._unsent: dict[int, Stream] = {}
         self._aborts: list[int] = []
+        self._demand: Demand | None = None
         self._has_commands = asyncio.Event()
         self._last_step = 0.0
 
-    def open(self, sequence: "Sequence") -> int:
-        stream = next(self._numbers) % 2**32
-        self._sequences[stream] = self._unsent[stream] = sequence
+    async def generate(self, stream: Stream) -> None:
+        """Returns when the sequence is complete. If it is cancelled, the worker is told to stop."""
+        number = next(self._numbers) % 2**32
+        self._streams[number] = stream
+        self._unsent[number] = stream
         self._has_commands.set()
-        return stream
+        try:
+            await stream.ended
+        finally:
+            self._close(number)
 
-    def close(self, stream: int) -> None:
-        """Aborts the stream, unless the worker has ended it or never heard of it."""
-        if self._sequences.pop(stream, None) and not self._unsent.pop(stream, None):
-            self._aborts.append(stream)
-            self._has_commands.set()
+    def report(self, demand: Demand) -> None:
+        self._demand = demand
+        self._has_commands.set()
 
     async def run(self) -> None:
         """Returns or raises when the call ends."""
@@ -59,6 +136,12 @@ class Link:
             sender.cancel()
             self._call.cancel()
 
+    def _close(self, number: int) -> None:
+        """Aborts the stream, unless the worker has ended it or never heard of it."""
+        if self._streams.pop(number, None) and not self._unsent.pop(number, None):
+            self._aborts.append(number)
+            self._has_commands.set()
+
     async def _send(self) -> None:
         # The reader learns why a call ended.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -66,69 +149,98 @@ class Link:
                 await self._call.write(self._take_commands())
 
     def _take_commands(self) -> Commands:
-        commands, size = Commands(aborts=self._aborts), 0
+        commands = Commands(aborts=self._aborts, fingerprint=self._fingerprint, demand=self._demand)
         self._aborts.clear()
+        self._demand = None
+        size = 0
         while self._unsent:
-            stream, sequence = next(iter(self._unsent.items()))
-            size += sequence.size
+            number, stream = next(iter(self._unsent.items()))
+            size += stream.size
             if size > _BATCH_BYTES and commands.starts:
                 return commands
+            del self._unsent[number]
             start = commands.starts.add()
-            self._unsent.pop(stream).describe(start)
-            start.stream = stream
+            stream.describe(start)
+            start.stream = number
         self._has_commands.clear()
         return commands
 
     def _deliver(self, step: Step) -> None:
-        now, before, in_step = monotonic(), self._last_step, 0
-        find = self._sequences.get
-        for stream in step.cached:
-            if sequence := find(stream):
-                sequence.count_cached(step.cached[stream])
-        for stream, token in zip(step.streams, step.tokens, strict=True):
-            if (sequence := find(stream)) is None:
+        if step.HasField("grant"):
+            self._take_grant(step.grant)
+            return
+        if len(step.streams) != len(step.tokens):
+            raise ValueError(f"A step has {len(step.tokens)} tokens for {len(step.streams)} streams.")
+        now = monotonic()
+        before = self._last_step
+        in_step = 0
+        find = self._streams.get
+        for number in step.cached:
+            if (stream := find(number)) and stream.fresh:
+                stream.journal.cached_tokens = step.cached[number]
+        for number, token in zip(step.streams, step.tokens, strict=True):
+            if (stream := find(number)) is None:
                 continue
-            if sequence.heard == before:
+            if stream.heard == before:
                 in_step += 1
-                sequence.heard = now
+                stream.heard = now
             else:
-                _note_gap(sequence, now)
-            sequence.tokens.append(token)
+                _note_gap(stream, now)
+            stream.tokens.append(token)
             try:
-                sequence.take_token(token)
+                if stream.take_token(token):
+                    self._complete(number, stream)
             except Exception:
-                _give_up(sequence)
+                self._give_up(number, stream)
         metrics.TOKEN_GAP.observe(now - before, in_step)
         self._last_step = now
         for output in step.outputs:
-            self._deliver_output(output, now)
+            if stream := find(output.stream):
+                self._deliver_output(stream, output, now)
 
-    def _deliver_output(self, output: Output, now: float) -> None:
-        failed = output.HasField("error")
-        ended = failed or output.response.outputs.HasField("finish_info")
-        sequence = self._sequences.pop(output.stream, None) if ended else self._sequences.get(output.stream)
-        if sequence is None:
+    def _deliver_output(self, stream: Stream, output: Output, now: float) -> None:
+        number = output.stream
+        produced = output.response.outputs
+        if error := _error_in(output):
+            del self._streams[number]
+            stream.fail(error)
             return
+        if produced.HasField("finish_info"):
+            del self._streams[number]
+            if stream.fresh:
+                stream.journal.cached_tokens = produced.finish_info.num_cached_tokens
+        _note_gap(stream, now)
+        stream.tokens.extend(produced.token_ids)
         try:
-            if failed:
-                error = output.error
-                sequence.take_error(WorkerError.from_number(error.code, error.message, error.param))
-            else:
-                _note_gap(sequence, now)
-                sequence.receive(output)
+            if stream.take_output(output):
+                self._complete(number, stream)
         except Exception:
-            _give_up(sequence)
+            self._give_up(number, stream)
+
+    def _complete(self, number: int, stream: Stream) -> None:
+        self._close(number)
+        stream.journal.complete = True
+        if not stream.ended.done():
+            stream.ended.set_result(None)
+
+    def _give_up(self, number: int, stream: Stream) -> None:
+        """One request's trouble must not end the link for the others."""
+        log.exception("Could not handle a worker's output")
+        self._close(number)
+        stream.slot.interrupt(ApiError(500, "The frontend could not handle the engine's output."))
 
 
-def _note_gap(sequence: "Sequence", now: float) -> None:
-    if sequence.heard > 0:
-        metrics.TOKEN_GAP.observe(now - sequence.heard)
-    sequence.heard = now
-    if sequence.backlog:
-        sequence.prompt_is_computed()
+def _error_in(output: Output) -> WorkerError | None:
+    if output.HasField("error"):
+        return WorkerError.from_number(output.error.code, output.error.message, output.error.param)
+    if output.response.outputs.finish_info.finish_reason == FinishInfo.ABORTED:
+        return WorkerError(grpc.StatusCode.CANCELLED, "The engine aborted the request.")
+    return None
 
 
-def _give_up(sequence: "Sequence") -> None:
-    """One request's trouble must not end the link for the others."""
-    log.exception("Could not handle a worker's output")
-    sequence.fail(ApiError(500, "The frontend could not handle the engine's output."))
+def _note_gap(stream: Stream, now: float) -> None:
+    if stream.heard < 0:
+        stream.slot.note_answer()
+    elif stream.timed:
+        metrics.TOKEN_GAP.observe(now - stream.heard)
+    stream.heard = now

@@ -1,9 +1,13 @@
-"""One worker, as a frontend sees it: its state, and the link to it while it is ready."""
+"""One worker, as a frontend sees it: its state, and the link to it while it is ready.
+
+Two calls last. `Watch` brings the sidecar's states from its first second, and is opened again whenever it
+ends. While those states say READY or DRAINING of one engine, the worker is attached: the frontend has its
+model and a link. Whatever ends the attachment interrupts every slot that is held there.
+"""
 
 import asyncio
 import logging
-import sys
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Protocol
 
 from grpc import StatusCode
@@ -11,52 +15,77 @@ from grpc import StatusCode
 from tokenyard_api.connections import ATTEMPT_TIMEOUT, ChannelPool
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_api.stubs.link_pb2 import DescribeRequest, ModelCard, WatchRequest, WorkerState
+from tokenyard_api.slots import slots_of
+from tokenyard_api.stubs.link_pb2 import (
+    CacheChange,
+    DescribeRequest,
+    HttpReply,
+    HttpRequest,
+    ModelCard,
+    WatchRequest,
+    WorkerState,
+)
 from tokenyard_api.stubs.link_pb2_grpc import LinkStub, WorkerStub
 from tokenyard_frontend.models.library import Library
 from tokenyard_frontend.models.model import Model
-from tokenyard_frontend.pools.job import Job
-from tokenyard_frontend.pools.prefix_index import Caches
+from tokenyard_frontend.workers.batches import Batcher
 from tokenyard_frontend.workers.calls import worker_errors
 from tokenyard_frontend.workers.connect import connect
+from tokenyard_frontend.workers.credit import Credit, Waiting
+from tokenyard_frontend.workers.features import Features, features_of
 from tokenyard_frontend.workers.link import Link
-from tokenyard_frontend.workers.load import Load
-from tokenyard_frontend.workers.pairing import Pairing
+from tokenyard_frontend.workers.recent_prompts import RecentPrompts
+from tokenyard_frontend.workers.slots import Slots
+from tokenyard_frontend.workers.transfers import CircuitBreaker
 
 log = logging.getLogger(__name__)
 
 _RECONNECT_PAUSE = 0.25
-# A few long prompts fill a prefill worker's steps. The rest wait here, where they can still be cancelled.
-_LEGS_AT_ONCE = 8
+# A worker's silence is counted in so many steps. A pause of the frontend itself is only one of them.
+_SILENCE_STEPS = 10
 
 
 class Observer(Protocol):
+    """Whoever places work on the worker."""
+
     def worker_changed(self) -> None: ...
-    def job_lost(self, job: Job, error: WorkerError) -> None: ...
+
+    def worker_has_room(self, worker: "Worker") -> None: ...
+
+    def waiting_for(self, worker: "Worker") -> Waiting: ...
 
 
 class Worker:
+    """The sidecar at one address."""
+
     _channels: ChannelPool
+    batcher: Batcher
 
     def __init__(self, address: str, options: FrontendOptions, library: Library, observer: Observer) -> None:
         self.address = address
-        self._options, self._library, self._observer = options, library, observer
+        self._options = options
+        self._library = library
+        self._observer = observer
         self.state = WorkerState()
+        self.features: Features = frozenset()
         self.model: Model | None = None
-        # The model and its loaded adapters by name; and by fingerprint, what the engine calls each.
+        # The model and its loaded adapters, by name.
         self.models: dict[str, Model] = {}
+        # By the fingerprint of each of those: what the engine calls it. The model itself has no name.
         self.serves: dict[str, str] = {}
-        # Stands for it in `Caches`, while its cache is followed.
-        self.bit = 0
-        self._following: asyncio.Task[None] | None = None
         self.link: Link | None = None
-        self.jobs: set[Job] = set()
-        self.load = Load()
-        self.pairing = Pairing()
+        self.slots = Slots(self._on_room)
+        self.load = self.slots.load
+        self.credit: Credit | None = None
+        self.transfers = CircuitBreaker()
+        self.recent_prompts = RecentPrompts()
+        # Stands for it in the prefix index, while its cache is followed.
+        self.bit = 0
         # Whether DNS still names it, and why it cannot be reached or used.
         self.listed = True
         self.problem = ""
         self._attachment: asyncio.Task[None] | None = None
+        self._silent_steps = 0
 
     @property
     def ready(self) -> bool:
@@ -65,35 +94,33 @@ class Worker:
     @property
     def settled(self) -> bool:
         """Whether it is known yet if this worker can be used."""
-        return (
-            self.ready
-            or bool(self.problem)
-            or bool(self.state.name and self.state.phase != WorkerState.READY)
-        )
+        not_ready = bool(self.state.name) and self.state.phase != WorkerState.READY
+        return self.ready or not_ready or bool(self.problem)
 
     @property
-    def room(self) -> int:
-        """For a few more than the engine runs at once, so that it never waits for the next."""
-        most = _LEGS_AT_ONCE if self.state.pool == "prefill" else self.state.max_running or sys.maxsize
-        return max(0, most + most // 4 + 1 - len(self.jobs))
+    def free_slots(self) -> int:
+        return max(0, self.slots.limit - len(self.slots.held))
 
     def bulk(self) -> LinkStub:
         return LinkStub(self._channels.bulk())
 
-    def follow_cache(self, caches: Caches) -> None:
-        """Until its engine is lost."""
-        if not self._following:
-            bit = self.bit = caches.join()
-            self._following = asyncio.create_task(self._follow_cache(caches, bit))
-            self._following.add_done_callback(lambda _: caches.leave(bit))
+    async def forward(self, request: HttpRequest) -> AsyncGenerator[HttpReply]:
+        """One exchange with vLLM's own handlers. Closing the generator aborts it."""
+        request.fingerprint = self.state.fingerprint
+        with worker_errors():
+            call = self.bulk().Forward(request)
+            try:
+                async for reply in call:
+                    yield reply
+            finally:
+                call.cancel()
 
-    async def _follow_cache(self, caches: Caches, bit: int) -> None:
+    async def cache_changes(self) -> AsyncIterator[CacheChange]:
         call = WorkerStub(self._channels.urgent).WatchCache(WatchRequest())
         try:
-            # If the worker has no such call, it gets requests by its load alone.
-            with suppress(WorkerError), worker_errors():
-                await caches.follow(bit, call)
-            await asyncio.Future()
+            with worker_errors():
+                async for change in call:
+                    yield change
         finally:
             call.cancel()
 
@@ -101,8 +128,7 @@ class Worker:
         """Returns once the worker is neither reachable nor listed: DNS alone never drops a live link."""
         while self.listed:
             try:
-                with worker_errors():
-                    await self._watch()
+                await self._watch()
             except WorkerError as error:
                 self._detach(WorkerError(StatusCode.UNAVAILABLE, error.message), WorkerState())
             await asyncio.sleep(_RECONNECT_PAUSE)
@@ -111,74 +137,133 @@ class Worker:
         try:
             self._channels = ChannelPool(self.address, self._options.link_tls)
         except OSError as error:
-            raise WorkerError(
-                StatusCode.UNAVAILABLE, f"The link's certificate is unreadable: {error}"
-            ) from None
+            problem = f"The link's certificate is unreadable: {error}"
+            raise WorkerError(StatusCode.UNAVAILABLE, problem) from None
+        reader = asyncio.create_task(self._read_states())
+        self._silent_steps = 0
         try:
-            call = WorkerStub(self._channels.urgent).Watch(WatchRequest())
-            while True:
-                async with asyncio.timeout(self._options.worker_silence):
-                    state = await call.read()
-                if not isinstance(state, WorkerState):
-                    raise WorkerError(StatusCode.UNAVAILABLE, "The worker shut down.")
-                self._take_state(state)
-        except TimeoutError:
-            raise WorkerError(StatusCode.UNAVAILABLE, "The worker stopped answering.") from None
+            while self._silent_steps <= _SILENCE_STEPS:
+                await asyncio.wait([reader], timeout=self._options.worker_silence / _SILENCE_STEPS)
+                if reader.done():
+                    raise reader.result()
+                self._silent_steps += 1
+            raise WorkerError(StatusCode.UNAVAILABLE, "The worker stopped answering.")
         finally:
+            reader.cancel()
             await self._channels.close()
 
+    async def _read_states(self) -> WorkerError:
+        """Returns why they ended."""
+        try:
+            with worker_errors():
+                async for state in WorkerStub(self._channels.urgent).Watch(WatchRequest()):
+                    self._silent_steps = 0
+                    self._take_state(state)
+        except WorkerError as error:
+            return error
+        except Exception as error:
+            return self._unusable(error)
+        return WorkerError(StatusCode.UNAVAILABLE, "The worker shut down.")
+
     def _take_state(self, state: WorkerState) -> None:
-        before, serving = self.state, state.phase in (WorkerState.READY, WorkerState.DRAINING)
+        before = self.state
+        serving = state.phase in (WorkerState.READY, WorkerState.DRAINING)
         if self._attachment and not (serving and state.instance == before.instance):
             self._detach(WorkerError(StatusCode.ABORTED, state.detail or "The engine stopped."), state)
         self.state = state
-        self.load.add(max(len(self.jobs), state.running + state.waiting) - self.load.requests)
+        self.load.add(max(len(self.slots.held), state.running + state.waiting) - self.load.requests)
         if state.phase != WorkerState.READY:
             self.problem = ""
         elif not self._attachment:
             self._attachment = asyncio.create_task(self._attach())
-        if (state.name, state.phase, state.adapters) != (before.name, before.phase, before.adapters):
+        if _for_routing(state) != _for_routing(before):
             self._list_models()
             self._observer.worker_changed()
 
     def _list_models(self) -> None:
-        if model := self.model:
-            self.models, self.serves = dict.fromkeys(model.names, model), {model.fingerprint: ""}
-            for adapter in self.state.adapters:
-                if adapter.engine_name and adapter.name not in model.names:
-                    adapted = self.models[adapter.name] = model.with_adapter(adapter)
-                    self.serves[adapted.fingerprint] = adapter.engine_name
+        if (model := self.model) is None:
+            return
+        self.models = dict.fromkeys(model.names, model)
+        self.serves = {model.fingerprint: ""}
+        for adapter in self.state.adapters:
+            if adapter.engine_name and adapter.name not in model.names:
+                adapted = model.with_adapter(adapter)
+                self.models[adapter.name] = adapted
+                self.serves[adapted.fingerprint] = adapter.engine_name
 
     async def _attach(self) -> None:
         """If this ends, the next state that says READY tries again."""
         try:
             with worker_errors():
-                self.model = await self._library.get(self.state.fingerprint, self._describe)
-                stub = LinkStub(self._channels.urgent)
-                call = await connect(self.address, self.state.pipe_port, self._options.link_tls, stub)
-                self.link, self.problem, self.pairing = Link(call), "", Pairing()
-                self._list_models()
-                log.info("Worker is ready", extra={"worker": self.state.name, "address": self.address})
-                self._observer.worker_changed()
-                await self.link.run()
-            raise WorkerError(StatusCode.OK, "The worker closed the link.")
-        except WorkerError as error:
-            code = error.code if error.code == StatusCode.ABORTED else StatusCode.UNAVAILABLE
-            self._detach(WorkerError(code, error.message), self.state)
+                await self._run_link()
+            error = WorkerError(StatusCode.UNAVAILABLE, "The worker closed the link.")
+        except WorkerError as failure:
+            code = failure.code if failure.code == StatusCode.ABORTED else StatusCode.UNAVAILABLE
+            error = WorkerError(code, failure.message)
+        except Exception as failure:
+            error = self._unusable(failure)
+        self._detach(error, self.state)
+
+    async def _run_link(self) -> None:
+        state = self.state
+        model = await self._library.get(state.fingerprint, self._describe)
+        if model.fingerprint != state.fingerprint:
+            raise WorkerError(StatusCode.UNAVAILABLE, "The worker's model changed while it was described.")
+        stub = LinkStub(self._channels.urgent)
+        call = await connect(self.address, state.pipe_port, self._options.link_tls, stub)
+        credit = Credit(self.slots, lambda: self._observer.waiting_for(self), self._on_room)
+        self.link = Link(call, model.fingerprint, credit.take)
+        self.credit = credit
+        self.slots.limit = 0 if state.grants_credit else slots_of(state)
+        self.batcher = Batcher(self.bulk, model.fingerprint)
+        self.model = model
+        self.features = features_of(state.capabilities)
+        self.transfers = CircuitBreaker()
+        self.recent_prompts = RecentPrompts()
+        self.problem = ""
+        self._list_models()
+        log.info("Worker is ready", extra={"worker": state.name, "address": self.address})
+        self._observer.worker_changed()
+        reporter = (
+            asyncio.create_task(credit.keep_reporting(self.link.report)) if state.grants_credit else None
+        )
+        try:
+            await self.link.run()
+        finally:
+            if reporter:
+                reporter.cancel()
 
     async def _describe(self) -> ModelCard:
         card: ModelCard = await self.bulk().Describe(DescribeRequest(), timeout=3 * ATTEMPT_TIMEOUT)
         return card
 
+    def _unusable(self, error: Exception) -> WorkerError:
+        """For a message that makes no sense. It is logged once, however often the worker is tried."""
+        problem = f"The worker sent what this frontend cannot read: {type(error).__name__}: {error}"
+        if problem != self.problem:
+            log.error("Cannot use a worker", extra={"worker": self.state.name, "cause": problem})
+        return WorkerError(StatusCode.UNAVAILABLE, problem)
+
     def _detach(self, error: WorkerError, state: WorkerState) -> None:
         if self.link:
-            extra = {"worker": self.state.name, "cause": error.message, "requests": len(self.jobs)}
+            extra = {"worker": self.state.name, "cause": error.message, "requests": len(self.slots.held)}
             log.warning("Lost a worker", extra=extra)
-        for task in filter(None, (self._attachment, self._following)):
-            task.cancel()
-        self.link = self._attachment = self._following = None
-        self.bit = 0
-        self.state, self.problem = state, error.message
+        if self._attachment:
+            self._attachment.cancel()
+        self._attachment = None
+        self.link = None
+        self.credit = None
+        self.state = state
+        self.problem = error.message
         self._observer.worker_changed()
-        for job in list(self.jobs):
-            self._observer.job_lost(job, error)
+        for slot in self.slots.held:
+            slot.interrupt(WorkerError(error.code, error.message))
+
+    def _on_room(self) -> None:
+        if self.credit:
+            self.credit.demand_changed()
+        self._observer.worker_has_room(self)
+
+
+def _for_routing(state: WorkerState) -> object:
+    return state.name, state.phase, state.stall, state.adapters

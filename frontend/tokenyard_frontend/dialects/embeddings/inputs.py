@@ -65,10 +65,8 @@ def _holds_messages(given: Any) -> bool:
     return isinstance(given, dict) and "role" in given
 
 
-def make_inputs(model: Model, request: EmbeddingRequest, most: int) -> list[EmbedInput]:
+def make_inputs(model: Model, request: EmbeddingRequest) -> list[EmbedInput]:
     items = prompt_items(request.input, "input")
-    if len(items) > most:
-        raise ApiError(400, f"{len(items)} inputs are more than {most} (frontend.limits.choices).", "input")
     limit = _truncation(model, request)
     inputs = []
     for index, item in enumerate(items):
@@ -81,7 +79,7 @@ def make_inputs(model: Model, request: EmbeddingRequest, most: int) -> list[Embe
 
 def sample_input_ids(model: Model, body: dict[str, Any]) -> list[int]:
     """For comparing with the engine's own ids."""
-    (made,) = make_inputs(model, read_request(body), most=1)
+    (made,) = make_inputs(model, read_request(body))
     if made.HasField("text"):
         raise NeedsEngine("input")
     return list(made.token_ids.ids)

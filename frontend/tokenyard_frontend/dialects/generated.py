@@ -1,4 +1,4 @@
-"""The life of a generated reply, streamed or whole. Each route gives it its own form."""
+"""A generated reply, streamed or whole. Each route gives it its own form."""
 
 import asyncio
 import time
@@ -7,20 +7,18 @@ from collections import defaultdict
 from typing import Any, ClassVar
 
 import msgspec
-from aiohttp import web
 
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend.dialects.choice import Choice, Piece
 from tokenyard_frontend.dialects.prompts import Prompt
-from tokenyard_frontend.dialects.requests import Request, StreamOptions
+from tokenyard_frontend.dialects.replies import DONE, Body, Events, event
+from tokenyard_frontend.dialects.requests import GenerationRequest, StreamOptions
+from tokenyard_frontend.execution.generate import Generation, Template
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.models.text import TextStream
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.pools.job import Home
-from tokenyard_frontend.server.call import Call, Usage
-from tokenyard_frontend.server.events import DONE, EventStream, event
+from tokenyard_frontend.request import Request
 
 Json = dict[str, Any]
 
@@ -30,31 +28,32 @@ _HOLE = "\0text\0"
 _INLINE_POSITIONS = 128
 
 
-class Reply(ABC):
+class GeneratedReply(ABC):
+    """One piece of work for each choice."""
+
     id_prefix: ClassVar[str]
 
-    def __init__(self, call: Call, dispatcher: Dispatcher, model: Model, request: Request) -> None:
-        self.dispatcher, self.model = dispatcher, model
-        self._call, self._request = call, request
-        if call.body.get("stream_options") and not request.stream:
+    def __init__(self, given: Request, events: Events, model: Model, request: GenerationRequest) -> None:
+        """`request` is the body of `given`, validated."""
+        self.model = model
+        self.events = events
+        self._given = given
+        self._request = request
+        if given.body.get("stream_options") and not request.stream:
             raise ApiError(400, "`stream_options` needs `stream`.", "stream_options")
         options, forced = request.stream_options or StreamOptions(), model.settings.enable_force_include_usage
         self._final_usage = forced or options.include_usage
         self._running_usage = forced or (options.include_usage and options.continuous_usage_stats)
-        self.id = self.id_prefix + (call.id if call.named else request.request_id or call.id)
+        self.id = self.id_prefix + (given.id if given.named else request.request_id or given.id)
         self.created = int(time.time())
         self.choices: list[Choice] = []
-        self.events = EventStream(call)
-        # Whether chunks have begun. Until then, an error is an HTTP error.
-        self.streaming = False
+        self.work: list[Generation] = []
+        self._opened = False
         # Whether a chunk in the middle of a choice holds nothing but text.
         self.text_only = False
         self.counts_reasoning = False
         self._prompt_tokens = 0
         self._wholes: defaultdict[Choice, Piece] = defaultdict(Piece)
-        self._finished = 0
-        self._error: ApiError | None = None
-        self._begun, self._ended = asyncio.Event(), asyncio.Event()
 
     @abstractmethod
     def head(self, *, chunk: bool) -> Json:
@@ -72,92 +71,61 @@ class Reply(ABC):
         """The chunks before the first token."""
         return []
 
-    def add_prompt(self, prompt: Prompt, plan: Start, texts: list[TextStream] | list[None]) -> None:
-        """Adds one choice for each of `texts`."""
-        plan.traceparent, plan.request.request_id = self._call.traceparent, self._call.id
-        plan.request.priority = self._call.priority
-        plan.packed_prompt = prompt.packed
+    def template(self, start: Start) -> Template:
+        """Completes `start` as what all the choices share."""
+        given = self._given
+        start.traceparent = given.traceparent
+        start.request.request_id = given.id
+        start.request.priority = given.priority
         if self._request.cache_salt:
-            plan.request.kv.cache_salt = self._request.cache_salt
-        if not plan.request.HasField("session_id") and (session := self._call.header("X-Session-ID")):
-            plan.request.session_id = session
-        for sibling, text in enumerate(texts):
-            self.choices.append(Choice(self, prompt, plan, sibling, text))
+            start.request.kv.cache_salt = self._request.cache_salt
+        if not start.request.HasField("session_id") and (session := given.headers.get("x-session-id")):
+            start.request.session_id = session
+        return Template(start)
+
+    def add_prompt(
+        self, template: Template, prompt: Prompt, max_tokens: int, texts: list[TextStream] | list[None]
+    ) -> None:
+        """Adds one choice for each of `texts`."""
         # The rest is left for the output, which a failover sends along.
-        if self.choices[-1].size > MAX_MESSAGE_BYTES * 15 // 16:
+        if template.size + len(prompt.packed) > MAX_MESSAGE_BYTES * 15 // 16:
             raise ApiError(413, "The request is too large to send to a worker.")
+        for sibling, text in enumerate(texts):
+            choice = Choice(
+                len(self.choices), prompt, text, self.model.tokenizer, self.events.send, self._take
+            )
+            self.choices.append(choice)
+            self.work.append(Generation(template, prompt.packed, max_tokens, sibling, choice.journal, choice))
         self._prompt_tokens += prompt.length
 
-    async def run(self) -> web.StreamResponse:
-        try:
-            home = Home() if len(self.choices) > 1 else None
-            for choice in self.choices:
-                choice.home = home
-                self.dispatcher.submit(choice)
-            await self._begun.wait()
-            if self.streaming:
-                return await self._stream()
-            if self._error:
-                raise self._error
-            scored = sum(len(c.prompt_logprobs or ()) + len(self._wholes[c].logprobs) for c in self.choices)
-            small = scored <= _INLINE_POSITIONS
-            return self._call.reply(self._whole() if small else await asyncio.to_thread(self._whole))
-        finally:
-            # In reverse, or each would make room for the next one in the queue.
-            for choice in reversed(self.choices):
-                self.dispatcher.finish(choice)
-            if output := sum(len(choice.tokens) for choice in self.choices):
-                self._call.usage = Usage(self._prompt_tokens, self.choices[0].cached_tokens, output)
-            # They refer back to this reply, and should not wait for the garbage collector.
-            self.choices.clear()
-            self._wholes.clear()
+    async def finish(self) -> Body:
+        if self._request.stream:
+            usage = (
+                event(self.head(chunk=True) | {"choices": []} | self._totals()) if self._final_usage else b""
+            )
+            return Body(usage + DONE)
+        scored = sum(len(c.prompt_logprobs or ()) + len(self._wholes[c].logprobs) for c in self.choices)
+        return Body(self._whole() if scored <= _INLINE_POSITIONS else await asyncio.to_thread(self._whole))
+
+    def close(self) -> None:
+        """The choices refer back to this reply, and should not wait for the garbage collector."""
+        self.choices.clear()
+        self.work.clear()
+        self._wholes.clear()
 
     def _whole(self) -> bytes:
         choices = [self.in_whole(choice, self._wholes[choice]) for choice in self.choices]
         return msgspec.json.encode(self.head(chunk=False) | {"choices": choices} | self._totals())
 
-    async def _stream(self) -> web.StreamResponse:
-        if self._ended.is_set():
-            return await self.events.open(self._conclude())
-        response = await self.events.open()
-        await self._ended.wait()
-        await response.write_eof(self._conclude())
-        return response
-
-    def _conclude(self) -> bytes:
-        """Records the status, and gives the last events."""
-        if self._error:
-            self._call.status = self._error.status
-            return event(self._error.body()) + DONE
-        self._call.status = 200
-        usage = event(self.head(chunk=True) | {"choices": []} | self._totals()) if self._final_usage else b""
-        return usage + DONE
-
-    def take(self, choice: Choice, piece: Piece) -> None:
-        if self._error:
-            return
+    def _take(self, choice: Choice, piece: Piece) -> None:
         if self._request.stream:
             self._send(choice, piece)
         else:
             _extend(self._wholes[choice], piece)
-        self._finished += piece.finish_reason is not None
-        if self._finished == len(self.choices):
-            self._end()
-
-    def fail(self, error: ApiError) -> None:
-        self._error = self._error or error
-        for choice in self.choices:
-            choice.frame = None
-        self._end()
-
-    def _end(self) -> None:
-        self._begun.set()
-        self._ended.set()
 
     def _send(self, choice: Choice, piece: Piece) -> None:
-        if not self.streaming:
-            self.streaming = True
-            self._begun.set()
+        if not self._opened:
+            self._opened = True
             for chunk in self.opening():
                 self.events.send(event(chunk | self._usage_so_far(choice, 0)))
         if entry := self.in_chunk(choice, piece):
@@ -178,7 +146,7 @@ class Reply(ABC):
     def _totals(self) -> Json:
         usage = _usage(self._prompt_tokens, sum(len(choice.tokens) for choice in self.choices))
         if self.model.settings.enable_prompt_tokens_details:
-            usage["prompt_tokens_details"] = {"cached_tokens": self.choices[0].cached_tokens}
+            usage["prompt_tokens_details"] = {"cached_tokens": self.work[0].usage.cached}
         if self.counts_reasoning:
             usage["completion_tokens_details"] = {
                 "reasoning_tokens": sum(c.reasoning_tokens for c in self.choices)

@@ -4,15 +4,12 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
-from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs import link_pb2 as pb
 from tokenyard_frontend.dialects.embeddings.inputs import make_inputs, read_request, sample_input_ids
-from tokenyard_frontend.execution.embed import EmbedJob
 from tokenyard_frontend.models.library import Library
-from tokenyard_frontend.pools.dispatcher import Dispatcher
-from tokenyard_frontend.workers.load import Load
+from tokenyard_frontend.workers.batches import Batcher
 from tokenyard_worker.mock.model import Model
 from tokenyard_worker.sidecar import probe
 
@@ -34,90 +31,66 @@ class Call:
 
 
 class Worker:
-    room, load, state = 1, Load(), pb.WorkerState()
-
     def __init__(self):
-        self.jobs, self.calls, self.serves = set(), asyncio.Queue(), {"": ""}
-        self.dispatcher = Dispatcher(0, None)
-        self.dispatcher.workers_changed([self])
-
-    def bulk(self):
-        return self
+        self.calls = asyncio.Queue()
+        self._batcher = Batcher(lambda: self, "f")
 
     def Embed(self, request):
         self.calls.put_nowait(call := Call(request))
         return call
 
-
-class Input(EmbedJob):
-    def __init__(self, worker, text, priority=0):
-        super().__init__(worker.dispatcher, "", pb.EmbedInput(text={"text": text}, priority=priority))
-        self.outcome = asyncio.Future()
-        worker.dispatcher.submit(self)
-
-    def take(self, embedding):
-        self.outcome.set_result(embedding.vector)
-
-    def fail(self, error):
-        self.outcome.set_result(error.status)
+    def embed(self, text, priority=0):
+        message = pb.EmbedInput(text={"text": text}, priority=priority)
+        return asyncio.create_task(self._batcher.embed(message, worker_is_busy=False))
 
 
 async def test_concurrent_inputs_share_a_call_and_a_bad_one_harms_no_other():
     worker = Worker()
-    good, bad, urgent = Input(worker, "good"), Input(worker, "bad"), Input(worker, "urgent", priority=-1)
+    good, bad, urgent = worker.embed("good"), worker.embed("bad"), worker.embed("urgent", priority=-1)
     call = await worker.calls.get()
     assert call.texts == ["urgent", "good", "bad"]
     call.answer(
         {"index": 2, "error": {"code": 3}}, {"index": 1, "vector": b"g"}, {"index": 0, "vector": b"u"}
     )
-    assert [await job.outcome for job in (good, bad, urgent)] == [b"g", 400, b"u"]
+    assert [(await good).vector, (await bad).error.code, (await urgent).vector] == [b"g", 3, b"u"]
 
 
 async def test_a_large_input_travels_alone():
     worker = Worker()
-    jobs = [Input(worker, text) for text in ("a", "b" * 2**21, "c", "d")]
+    inputs = [worker.embed(text) for text in ("a", "b" * 2**21, "c", "d")]
     assert sorted([len((await worker.calls.get()).texts) for _ in range(3)]) == [1, 1, 2]
-    for job in jobs:
-        worker.dispatcher.finish(job)
+    for each in inputs:
+        each.cancel()
 
 
 async def test_a_shared_call_is_cancelled_only_when_nobody_waits():
     worker = Worker()
-    left, stays, leaves = (Input(worker, text) for text in "abc")
+    left, stays, leaves = (worker.embed(text) for text in "abc")
     call = await worker.calls.get()
-    worker.dispatcher.finish(left)
+    left.cancel()
     call.answer({"index": 0, "vector": b"a"}, {"index": 1, "vector": b"b"})
-    assert await stays.outcome == b"b"
-    assert not left.outcome.done() and not call.cancelled.is_set()
-    worker.dispatcher.finish(leaves)
+    assert (await stays).vector == b"b"
+    assert not call.cancelled.is_set()
+    leaves.cancel()
     await call.cancelled.wait()
 
 
-async def test_what_a_call_leaves_out_is_sent_again():
+async def test_what_a_call_leaves_out_can_be_tried_again():
     worker = Worker()
-    _, forgotten = Input(worker, "a"), Input(worker, "b")
+    answered, forgotten = worker.embed("a"), worker.embed("b")
     call = await worker.calls.get()
     call.answer({"index": 0, "vector": b"a"})
     call.replies.put_nowait(None)
-    assert (await worker.calls.get()).texts == ["b"]
-    worker.dispatcher.finish(forgotten)
-
-
-async def test_one_death_of_an_engine_counts_once():
-    worker, death = Worker(), WorkerError(StatusCode.ABORTED, "The engine died.")
-    job = Input(worker, "a")
-    call = await worker.calls.get()
-    call.replies.put_nowait(death)
-    await call.cancelled.wait()
-    worker.dispatcher.retry(job, death)  # as the fleet does when it learns of it
-    (await worker.calls.get()).answer({"vector": b"a"})
-    assert (await job.outcome, job.crashes) == (b"a", 1)
+    assert (await answered).vector == b"a"
+    with pytest.raises(WorkerError) as failure:
+        await forgotten
+    assert failure.value.retry
 
 
 def sent(texts, **card):
     card = {"tokenizer": Model().tokenizer_json.encode(), "max_model_len": 100} | card
     model = Library(sample_input_ids).load(pb.ModelCard(**card))
-    inputs = make_inputs(model, read_request({"input": texts}), most=10)
+    inputs = make_inputs(model, read_request({"input": texts}))
     return [given.text.text or bytes(given.token_ids.ids[:]) for given in inputs]
 
 

@@ -1,0 +1,229 @@
+"""The workers of one role, and the work that waits for their slots.
+
+Waiting work stands in lines. All tickets of a line can start on the same workers, so a line whose first
+ticket cannot start is passed over whole, and placing costs nothing for the length of the queue. Whenever a
+slot becomes free, the most urgent ticket that can use it gets it. So a new ticket that finds a slot free
+overtakes nobody.
+"""
+
+import asyncio
+import heapq
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from itertools import count
+from time import monotonic
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs.link_pb2 import WorkerState
+from tokenyard_frontend.pools import routing
+from tokenyard_frontend.pools.prefix_index import PrefixIndex
+from tokenyard_frontend.pools.tickets import Lease, Order, Requirement, Ticket
+from tokenyard_frontend.workers.credit import Waiting
+from tokenyard_frontend.workers.slots import Mobility, Suspicion
+from tokenyard_frontend.workers.worker import Worker
+
+_serials = count()
+
+
+class _Line(NamedTuple):
+    """All that decides where a ticket can start."""
+
+    requirement: Requirement
+    # Where its request's other choices run.
+    home: Worker | None
+    suspicion: Suspicion
+    # Set only for suspect work.
+    owner: int | None
+
+
+@dataclass(slots=True, order=True)
+class _Waiter:
+    """A ticket in the queue. Waiters sort by their place in it."""
+
+    order: Order
+    serial: int
+    ticket: Ticket = field(compare=False)
+    line: _Line = field(compare=False)
+    granted: asyncio.Future[Lease | None] = field(compare=False)
+    # Since when no ready worker has been able to do it.
+    unserved_since: float | None = field(default=None, compare=False)
+
+
+class Pool:
+    """Hands out leases on its ready workers."""
+
+    def __init__(self, timeout: float = 0.0) -> None:
+        # Seconds for which work waits while no ready worker can do it.
+        self.timeout = timeout
+        self.ready: list[Worker] = []
+        # Those of them whose engines show no sign of a hang.
+        self._responsive: list[Worker] = []
+        self.prefixes = PrefixIndex()
+        self._lines: dict[_Line, list[_Waiter]] = {}
+        self.queued = 0
+
+    @property
+    def free_slots(self) -> int:
+        return sum(worker.free_slots for worker in self._responsive)
+
+    def can_do(self, requirement: Requirement) -> bool:
+        return any(map(requirement.fits, self.ready))
+
+    async def lease(self, ticket: Ticket) -> Lease | None:
+        """Waits for a slot, however long the queue. Returns None if no ready worker can do the work.
+
+        That is at once if the work could start again on what the ready workers serve, and otherwise after
+        `timeout`.
+        """
+        if lease := self._try_lease(ticket):
+            return lease
+        granted = asyncio.get_running_loop().create_future()
+        waiter = _Waiter(ticket.order, next(_serials), ticket, self._line_of(ticket), granted)
+        if not self.can_do(ticket.requirement) and self._gives_up(waiter):
+            return None
+        self._enqueue(waiter)
+        try:
+            return await waiter.granted
+        except asyncio.CancelledError:
+            if waiter.granted.cancelled():
+                self._dequeue(waiter)
+            elif unused := waiter.granted.result():
+                unused.release(None)
+            raise
+
+    def place(self) -> None:
+        """Gives the free slots to the most urgent work that can use them."""
+        if not self._lines:
+            return
+        firsts = [waiters[0] for waiters in self._lines.values()]
+        heapq.heapify(firsts)
+        while firsts and any(worker.free_slots for worker in self._responsive):
+            waiter = heapq.heappop(firsts)
+            line = waiter.line
+            if waiter.granted.done():
+                self._dequeue(waiter)  # its task was cancelled, and has not run since
+            elif lease := self._try_lease(waiter.ticket):
+                self._dequeue(waiter)
+                waiter.granted.set_result(lease)
+            elif self._line_of(waiter.ticket) != line:
+                self._change_line(waiter)
+            else:
+                continue
+            if rest := self._lines.get(line):
+                heapq.heappush(firsts, rest[0])
+
+    def waiting_for(self, worker: Worker) -> Waiting:
+        """For its credit."""
+        if worker not in self._responsive:
+            return Waiting()
+        lines = [
+            waiters
+            for line, waiters in self._lines.items()
+            if line.home in (None, worker) and line.requirement.fits(worker)
+        ]
+        return Waiting(sum(map(len, lines)), min((waiters[0].order.priority for waiters in lines), default=0))
+
+    def update(self, ready: list[Worker]) -> None:
+        """Call it when the workers change, and about once a second."""
+        self.ready = ready
+        self._responsive = [worker for worker in ready if not worker.state.stall]
+        served = {line: self.can_do(line.requirement) for line in self._lines}
+        for waiter in [waiter for waiters in self._lines.values() for waiter in waiters]:
+            if served[waiter.line]:
+                waiter.unserved_since = None
+            elif not waiter.granted.done() and self._gives_up(waiter):
+                self._dequeue(waiter)
+                waiter.granted.set_result(None)
+                continue
+            if waiter.line.home and self._home_of(waiter.ticket) is not waiter.line.home:
+                self._change_line(waiter)
+        self.place()
+
+    def evacuate(self, worker: Worker) -> None:
+        """Moves work off a worker that drains or does not answer, as far as others have slots for it.
+
+        Work that would have to start again is left to finish on a worker that drains.
+        """
+        silent = worker.state.stall == WorkerState.NO_ANSWER
+        if not silent and worker.state.phase != WorkerState.DRAINING:
+            return
+        least = Mobility.RESTARTS if silent else Mobility.CONTINUES
+        cause = "The worker's engine does not answer." if silent else "The worker is shutting down."
+        free = {other: other.free_slots for other in self._responsive}
+        for lease in worker.slots.held:
+            if not isinstance(lease, Lease) or lease.mobility < least:
+                continue
+            able = (other for other in free if free[other] and _can_take_over(other, lease))
+            if successor := next(able, None):
+                free[successor] -= 1
+            # The decoding worker can do the work of a prefill worker or an encoder itself.
+            if successor or lease.requirement.partner:
+                lease.interrupt(WorkerError(StatusCode.UNAVAILABLE, cause))
+
+    def _try_lease(self, ticket: Ticket) -> Lease | None:
+        home = self._home_of(ticket) if ticket.affinity else None
+        route = routing.choose([home] if home else self._responsive, ticket)
+        if route is None:
+            return None
+        if ticket.affinity:
+            ticket.affinity.worker = route.worker
+        # The choices after the first mostly have its prompt.
+        lease = Lease(route.worker, ticket, ticket.prompt_tokens if home else route.cached_tokens)
+        if route.worker.credit:
+            route.worker.credit.demand_changed()
+        return lease
+
+    def _home_of(self, ticket: Ticket) -> Worker | None:
+        home = ticket.affinity.worker if ticket.affinity else None
+        if home and home is not ticket.avoid and home in self._responsive and ticket.requirement.fits(home):
+            return home
+        return None
+
+    def _line_of(self, ticket: Ticket) -> _Line:
+        owner = ticket.order.arrival if ticket.suspicion else None
+        return _Line(ticket.requirement, self._home_of(ticket), ticket.suspicion, owner)
+
+    def _gives_up(self, waiter: _Waiter) -> bool:
+        if self.ready and not waiter.ticket.committed():
+            return True
+        now = monotonic()
+        if waiter.unserved_since is None:
+            waiter.unserved_since = now
+        return now - waiter.unserved_since >= self.timeout
+
+    def _change_line(self, waiter: _Waiter) -> None:
+        self._dequeue(waiter)
+        waiter.line = self._line_of(waiter.ticket)
+        self._enqueue(waiter)
+
+    def _enqueue(self, waiter: _Waiter) -> None:
+        waiters = self._lines.setdefault(waiter.line, [])
+        insort(waiters, waiter)
+        self.queued += 1
+        # The workers hear at once of a new first in line, and of a line that has doubled.
+        if waiters[0] is waiter or len(waiters).bit_count() == 1:
+            self._tell_workers()
+
+    def _dequeue(self, waiter: _Waiter) -> None:
+        waiters = self._lines.get(waiter.line, [])
+        at = bisect_left(waiters, waiter)
+        if at == len(waiters) or waiters[at] is not waiter:
+            return
+        del waiters[at]
+        self.queued -= 1
+        if not waiters:
+            del self._lines[waiter.line]
+            self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        for worker in self._responsive:
+            if worker.credit:
+                worker.credit.demand_changed()
+
+
+def _can_take_over(worker: Worker, lease: Lease) -> bool:
+    exactly = lease.mobility < Mobility.CONTINUES or "resume" in worker.features
+    return exactly and lease.requirement.fits(worker)

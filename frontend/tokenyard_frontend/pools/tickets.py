@@ -1,0 +1,94 @@
+"""A claim to a slot, and the lease that meets it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+from tokenyard_frontend.pools.pairs import can_serve
+from tokenyard_frontend.pools.prefix_index import Hit
+from tokenyard_frontend.workers.features import Features
+from tokenyard_frontend.workers.slots import Slot, Suspicion
+from tokenyard_frontend.workers.worker import Worker
+
+_arrivals = count()
+
+
+class Order(NamedTuple):
+    """A request's place in every queue. Lower goes first, and work that moves keeps its place."""
+
+    priority: int
+    # No two requests have the same.
+    arrival: int
+
+
+def next_order(priority: int) -> Order:
+    return Order(priority, next(_arrivals))
+
+
+class Requirement(NamedTuple):
+    """Which workers can do a piece of work."""
+
+    # Of a model or an adapter.
+    fingerprint: str
+    features: Features = frozenset()
+    # For a prefill or encode request: the worker that will fetch the result.
+    partner: Worker | None = None
+    # No other worker will do.
+    only: Worker | None = None
+
+    def fits(self, worker: Worker) -> bool:
+        if self.fingerprint not in worker.serves or not self.features <= worker.features:
+            return False
+        if self.only and worker is not self.only:
+            return False
+        return self.partner is None or can_serve(worker, self.partner)
+
+
+@dataclass(slots=True)
+class Affinity:
+    """Where the choices of one request run. Spread out, a request that kills engines would kill them all."""
+
+    worker: Worker | None = None
+
+
+class Lease(Slot):
+    """A slot at a certain worker, for one attempt."""
+
+    __slots__ = ("adapter", "link", "requirement", "worker")
+
+    def __init__(self, worker: Worker, ticket: "Ticket", cached_tokens: int) -> None:
+        backlog = max(0, ticket.prompt_tokens - cached_tokens)
+        super().__init__(worker.slots, worker.state.instance, ticket.order.arrival, ticket.suspicion, backlog)
+        assert worker.link, "a ready worker has a link"
+        self.worker = worker
+        self.link = worker.link
+        self.requirement = ticket.requirement
+        # The engine's name for the request's adapter, if it has one.
+        self.adapter = worker.serves[ticket.requirement.fingerprint]
+
+
+def _no_hits(workers: list[Worker]) -> list[Hit]:
+    return []
+
+
+def _not_yet() -> bool:
+    return False
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """What a pool needs to know to place one piece of work."""
+
+    requirement: Requirement
+    order: Order
+    # How much of its prompt is cached where, longest first.
+    hits: Callable[[list[Worker]], list[Hit]] = _no_hits
+    # What counts against its worker until the first output.
+    prompt_tokens: int = 0
+    affinity: Affinity | None = None
+    # Whether it can no longer start again on another model.
+    committed: Callable[[], bool] = _not_yet
+    # The worker that last failed it gets it again only if no other has room.
+    avoid: Worker | None = None
+    suspicion: Suspicion = Suspicion.NONE

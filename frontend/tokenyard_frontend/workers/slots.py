@@ -1,0 +1,140 @@
+"""What this frontend has at one worker, and how much more it may send there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from time import monotonic
+
+from grpc import StatusCode
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_frontend.interrupts import Interruptible
+
+# Routing compares workers in one unit: prompt tokens to compute.
+TOKENS_PER_REQUEST = 128
+# Prompts that are computed together wait for each other. Their chats then stay in step, and meet again.
+BACKLOG_WEIGHT = 2
+
+
+@dataclass(slots=True)
+class Load:
+    """The work at one worker."""
+
+    # This frontend's, and those of others at the worker's last report.
+    requests: int = 0
+    cost: int = 0
+
+    def add(self, requests: int = 0, backlog: int = 0) -> None:
+        """`backlog` is the uncached tokens of this frontend's prompts that have had no answer yet."""
+        self.requests += requests
+        self.cost += requests * TOKENS_PER_REQUEST + backlog * BACKLOG_WEIGHT
+
+
+class Suspicion(IntEnum):
+    """How likely it is that a piece of work kills engines. `execution/attempts.py` decides."""
+
+    NONE = 0
+    # An engine has died under it.
+    SUSPECT = 1
+    # It must not start beside another request's suspect work.
+    ISOLATED = 2
+
+
+class Mobility(IntEnum):
+    """What becomes of work that is taken away from its worker."""
+
+    # The client has seen part of an answer that no other worker can continue.
+    FIXED = 0
+    RESTARTS = 1
+    CONTINUES = 2
+
+
+class Slot(Interruptible):
+    """Held in a `with` block, which raises `WorkerError` if the worker is lost or the work must leave it."""
+
+    __slots__ = (
+        "_slots",
+        "answered_at",
+        "backlog",
+        "instance",
+        "mobility",
+        "owner",
+        "sole_suspect",
+        "suspicion",
+    )
+
+    def __init__(self, slots: "Slots", instance: str, owner: int, suspicion: Suspicion, backlog: int) -> None:
+        super().__init__()
+        self._slots = slots
+        # Of the engine.
+        self.instance = instance
+        # Equal among the slots of one request.
+        self.owner = owner
+        self.suspicion = suspicion
+        # The prompt tokens that the worker has yet to compute for it.
+        self.backlog = backlog
+        self.mobility = Mobility.RESTARTS
+        # When the worker's first output came.
+        self.answered_at: float | None = None
+        # Set if the engine died: whether no other request had suspect work there that awaited output.
+        self.sole_suspect = False
+        slots.add(self)
+
+    def note_answer(self) -> None:
+        if self.answered_at is None:
+            self.answered_at = monotonic()
+            self._slots.settle(self)
+
+    def release(self, error: BaseException | None) -> None:
+        if isinstance(error, WorkerError) and error.code == StatusCode.ABORTED:
+            self.sole_suspect = self._slots.suspects_at_death(self.instance) == {self.owner}
+        self._slots.remove(self)
+
+
+class Slots:
+    """The slots that this frontend holds at one worker."""
+
+    def __init__(self, on_room: Callable[[], None]) -> None:
+        """`on_room` is called when work that had to wait might now start."""
+        self._on_room = on_room
+        # How many it may hold.
+        self.limit = 0
+        self.held: set[Slot] = set()
+        self.load = Load()
+        # Those with suspect work that has had no output yet.
+        self._suspects: set[Slot] = set()
+        self._dead_instance: str | None = None
+        self._suspects_at_death: set[int] = set()
+
+    def admits(self, owner: int, suspicion: Suspicion) -> bool:
+        """Whether suspect work may start here, so that a further death shows whose fault it is."""
+        others = [slot.suspicion for slot in self._suspects if slot.owner != owner]
+        return not others or Suspicion.ISOLATED not in (suspicion, *others)
+
+    def add(self, slot: Slot) -> None:
+        self.held.add(slot)
+        self.load.add(1, slot.backlog)
+        if slot.suspicion:
+            self._suspects.add(slot)
+
+    def settle(self, slot: Slot) -> None:
+        """Its prompt is computed, and the engine has survived that."""
+        self.load.add(backlog=-slot.backlog)
+        slot.backlog = 0
+        if slot.suspicion:
+            self._suspects.discard(slot)
+            self._on_room()
+
+    def remove(self, slot: Slot) -> None:
+        self.held.remove(slot)
+        self._suspects.discard(slot)
+        self.load.add(-1, -slot.backlog)
+        slot.backlog = 0
+        self._on_room()
+
+    def suspects_at_death(self, instance: str) -> set[int]:
+        """Their owners. The first slot that learns of the death fixes them, while all are still held."""
+        if instance != self._dead_instance:
+            self._dead_instance = instance
+            self._suspects_at_death = {slot.owner for slot in self._suspects}
+        return self._suspects_at_death
