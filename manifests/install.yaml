@@ -37,8 +37,8 @@ data:
       "caBundle": "",
       "hubMirror": "",
       "images": {
-        "light": "tokenyard/operator:0.1.0",
-        "worker": "tokenyard/worker:0.1.0"
+        "light": "replace-me.invalid/light",
+        "worker": "replace-me.invalid/worker"
       },
       "monitoring": {
         "alerts": false,
@@ -52,6 +52,18 @@ data:
       "podTemplates": {
         "frontend": {},
         "workers": {}
+      },
+      "preflight": {
+        "resources": {
+          "limits": {
+            "cpu": "2",
+            "memory": "4Gi"
+          },
+          "requests": {
+            "cpu": "100m",
+            "memory": "256Mi"
+          }
+        }
       },
       "proxy": {
         "noProxy": [],
@@ -1323,7 +1335,7 @@ spec:
         app.kubernetes.io/instance: tokenyard
         app.kubernetes.io/version: "0.1.0"
       annotations:
-        tokenyard.dev/settings: "4b93e7ba6a7a754ae20127538702ab0664135dcef12beb750aa68dab7e6bc288"
+        tokenyard.dev/settings: "22e51cf0ad68a422551c70304ebd3d9cd388003ab8e9c5c0d4531ff97d5fb981"
     spec:
       serviceAccountName: tokenyard-operator
       enableServiceLinks: false
@@ -1335,7 +1347,7 @@ spec:
       tolerations: []
       containers:
         - name: operator
-          image: "tokenyard/operator:0.1.0"
+          image: "replace-me.invalid/light"
           command: [python3, -m, tokenyard_operator, --settings=/etc/tokenyard/settings.json, --host=$(POD_IP)]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

@@ -87,7 +87,8 @@ def render(files: Files, values: Values = None) -> None:
     """Print the objects that the operator would apply, except its Secrets."""
     settings = rendering.read_settings(values)
     found = validation.resources(documents.read_all(files))
-    sys.stdout.write(rendering.to_yaml([o for each in found for o in rendering.objects(*each, settings)]))
+    objects = [body for each in found for body in rendering.objects(*each, settings)]
+    sys.stdout.buffer.write(rendering.to_yaml(objects).encode())
 
 
 @app.command()

@@ -50,4 +50,6 @@ for _kind, _form in documents.PLAIN_SCALARS.items():
 
 
 def to_yaml(rendered: list[Json]) -> str:
-    return yaml.dump_all(rendered, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=2**16)
+    return yaml.dump_all(
+        rendered, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=2**16, allow_unicode=True
+    )

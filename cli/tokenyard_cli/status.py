@@ -1,8 +1,10 @@
 """Shows what the operator reports about a deployment, beside its pods."""
 
 import time
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -13,7 +15,7 @@ from tokenyard_api.resource.status import Condition, Status
 from tokenyard_cli.errors import Failure
 from tokenyard_cli.kubectl import Kubectl
 from tokenyard_cli.terminal import out, printable
-from tokenyard_operator.render.names import OWNER, ROLE, Json
+from tokenyard_operator.render.names import FRONTEND, OWNER, ROLE, Json
 
 _POLL_SECONDS = 2
 # The conditions that say what is wrong, the most telling first, each with the status that means trouble.
@@ -33,13 +35,21 @@ _ADMITS = {
 }
 
 
+class PodRow(NamedTuple):
+    name: str
+    role: str
+    state: str
+    restarts: int
+    node: str
+
+
 @dataclass
 class Snapshot:
     name: str
     model: str
     generation: int
     status: Status
-    pods: list[tuple[object, ...]]
+    pods: list[PodRow]
 
     @classmethod
     def take(cls, kubectl: Kubectl, name: str) -> Self:
@@ -57,8 +67,16 @@ class Snapshot:
         return self.status.observed_generation == self.generation
 
     @property
+    def stale(self) -> bool:
+        """Whether the status counts on pods that are not there, which a running operator corrects at once."""
+        ready = Counter(pod.role for pod in self.pods if pod.state == "Ready")
+        if self.holds("Available") and not ready[FRONTEND]:
+            return True
+        return any(pool.ready > ready[pool.name] for pool in self.status.pools)
+
+    @property
     def ready(self) -> bool:
-        return self.current and self.holds("Ready")
+        return self.current and not self.stale and self.holds("Ready")
 
     def troubles(self) -> list[Condition]:
         """Each message once, although several conditions may carry it."""
@@ -75,12 +93,14 @@ class Snapshot:
             raise Failure("\n".join([f"{self.name} cannot answer yet.", *causes]))
 
 
-def _pod_row(pod: Json) -> tuple[object, ...]:
+def _pod_row(pod: Json) -> PodRow:
     meta, status = pod["metadata"], pod["status"]
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     restarts = sum(container["restartCount"] for container in containers)
     state = "Terminating" if "deletionTimestamp" in meta else _pod_state(status, containers)
-    return meta["name"], meta["labels"].get(ROLE), state, restarts, pod["spec"].get("nodeName", "")
+    return PodRow(
+        meta["name"], meta["labels"].get(ROLE, ""), state, restarts, pod["spec"].get("nodeName", "")
+    )
 
 
 def _pod_state(status: Json, containers: list[Json]) -> str:
@@ -94,6 +114,11 @@ def _pod_state(status: Json, containers: list[Json]) -> str:
 def _headline(snapshot: Snapshot) -> Text:
     if not snapshot.current:
         state, style = "waiting for the operator to see the latest change; is it running?", "yellow"
+    elif snapshot.stale:
+        state, style = (
+            "the status is stale, and counts pods that are not ready; is the operator running?",
+            "red",
+        )
     elif snapshot.ready:
         state, style = "Ready", "green"
     else:
@@ -102,7 +127,7 @@ def _headline(snapshot: Snapshot) -> Text:
     return Text(f"{snapshot.name}: {state}", f"bold {style}")
 
 
-def _table(rows: list[tuple[Any, ...]], *headers: str) -> Table:
+def _table(rows: Sequence[tuple[Any, ...]], *headers: str) -> Table:
     table = Table(*headers, box=None, pad_edge=False, show_header=bool(headers))
     for row in rows:
         table.add_row(*(Text(printable(cell), overflow="fold") for cell in row))

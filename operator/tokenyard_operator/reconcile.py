@@ -161,9 +161,10 @@ class Loop:
         reports, warnings, sizes = before.reports, before.warnings, self._sizes
         if changed or time.monotonic() >= self._reports_due:
             pods = self._pods()
-            frontends = [pod for pod in pods if pod.role == FRONTEND and pod.ready]
+            all_frontends = self._observe().pods_of(FRONTEND)
+            frontends = [pod for pod in all_frontends if pod.ready]
             # One that is shutting down still has load, and may hold a request that must wake the pool.
-            leaving = [p for p in pods if p.role == FRONTEND and p.may_hold_requests and not p.ready]
+            leaving = [pod for pod in all_frontends if pod.may_hold_requests and not pod.ready]
             answers = await poller.answers(frontends + leaving if self._sizes else frontends)
             reports = workers_known(frontends, answers, reports)
             self._sizes = self._scaler.size(resource, answers, self._observe())

@@ -1,7 +1,6 @@
 """The operator's settings: the part of the chart's values that it reads, under the same names."""
 
 from fnmatch import fnmatchcase
-from importlib.metadata import version
 from typing import Annotated
 
 from pydantic import Field
@@ -14,9 +13,9 @@ Url = Annotated[str, Field(pattern=r"^(https?://[^@\s]+)?$")]
 
 
 class Images(Model):
-    light: Word = f"tokenyard/operator:{version('tokenyard')}"
+    light: Word = "unset.invalid/images.light"
     """The operator, frontend, sidecar and mock, built from Dockerfile.operator."""
-    worker: Word = f"tokenyard/worker:{version('tokenyard')}"
+    worker: Word = "unset.invalid/images.worker"
     """The default engine image, built from Dockerfile.worker."""
 
 
@@ -35,6 +34,14 @@ class PodTemplates(Model):
     """Merged into every worker pod, before the resource's own template."""
     frontend: Fragment = {}
     """Merged into every frontend pod, before the resource's own template."""
+
+
+class Preflight(Model):
+    resources: Fragment = {
+        "requests": {"cpu": "100m", "memory": "256Mi"},
+        "limits": {"cpu": "2", "memory": "4Gi"},
+    }
+    """Its engine's. They must fit beside a worker, and within any LimitRange and quota."""
 
 
 class Proxy(Model):
@@ -77,11 +84,13 @@ class Tracing(Model):
 
 class Settings(Model):
     images: Images = Images()
-    """No images are published: build them with `make images`."""
+    """No images are published: build them with `make images`. The chart does not install without `light`."""
     pull_secret: PullSecret = PullSecret()
     """One pull Secret for every deployment."""
     pod_templates: PodTemplates = PodTemplates()
     """Defaults for pods. `allow` does not apply to these."""
+    preflight: Preflight = Preflight()
+    """The pod that checks an edit before `rollout: Replace` stops a worker."""
     run_as_user: Annotated[int, Field(ge=0)] = 65532
     """The UID and file group of every pod. 0 leaves them to a cluster that assigns them, like OpenShift."""
     hub_mirror: Url = ""

@@ -1,5 +1,6 @@
 """`up` and `chat`, on the mock."""
 
+import os
 import signal
 import socket
 from contextlib import contextmanager
@@ -139,3 +140,16 @@ def test_a_key_of_two_lines_is_refused_without_being_shown(cli):
         "chat", f"http://127.0.0.1:{free_port()}", "Hello", env={"TOKENYARD_API_KEY": "sesame\nmore"}
     )
     assert result.exit_code == 1 and "sesame" not in result.stderr
+
+
+def test_it_runs_with_a_temporary_folder_that_is_too_long_for_a_socket(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(long))
+    with up(tmp_path, mock()) as server:
+        await_output(server, f"Ready: {server.url}")
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_named(cli, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", os.devnull)
+    result = cli("up", f"--port={free_port()}", file=mock())
+    assert result.exit_code == 1 and "Set TMPDIR" in result.stderr

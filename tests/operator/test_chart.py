@@ -29,6 +29,7 @@ def test_install_yaml_is_current(cluster_tools, monkeypatch):
         ("imgaes.light=x", "imgaes"),
         ("proxy.url=http://me:secret@proxy", "url"),
         ("allow.hostPaths=1", "hostPaths"),
+        ("images.worker=worker:1", "set images.light"),
     ],
 )
 def test_a_wrong_value_is_refused(cluster_tools, value, named):

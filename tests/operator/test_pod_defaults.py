@@ -8,6 +8,7 @@ from tests.support.operator import resource
 from tests.support.simulation import LOADING, Simulation
 from tokenyard_api.options import BridgeOptions, FrontendOptions, SidecarOptions
 from tokenyard_api.resource import InferenceDeployment
+from tokenyard_cli.up.environment import Sources, expand
 from tokenyard_operator.render import pod_template
 from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.settings import Settings
@@ -181,3 +182,30 @@ def test_no_gitops_tool_prunes_the_crd(file):
 def test_a_key_for_vllm_rs_is_refused_because_the_api_would_stay_open(pool):
     with pytest.raises(TemplateRefused, match=r"credentials\.apiKeys"):
         pod(engine={"server": "vllm-rs"}, workers=pool)
+
+
+def test_the_gpus_taint_is_tolerated_beside_the_users_own_also_for_a_slice():
+    spot = {"key": "spot", "operator": "Exists"}
+    pool = {"gpuResource": "nvidia.com/mig-1g.10gb", "podTemplate": {"spec": {"tolerations": [spot]}}}
+    keys = [toleration["key"] for toleration in pod(workers=pool)["tolerations"]]
+    assert keys == ["spot", "nvidia.com/mig-1g.10gb", "nvidia.com/gpu"]
+
+
+def as_started(container):
+    """Its variables and its command, after the kubelet has expanded them."""
+    values = Sources([], {"metadata.name": "chat-workers-abc"}).variables(container)
+    return values, [expand(word, values) for word in container["command"]]
+
+
+@pytest.mark.parametrize("server", ["bridge", "vllm-rs"])
+def test_variables_expand_in_the_users_order_and_in_args(server):
+    written = {"MODELS": "/data", "HF_HOME": "$(MODELS)/hf", "MAX_LEN": "512"}
+    pool = {"env": [{"name": name, "value": value} for name, value in written.items()]}
+    pool["args"] = ["--max-model-len=$(MAX_LEN)", "--a=$$(MAX_LEN) $$ $(NONE)"]
+    worker = pod(engine={"server": server}, workers=pool, servedName="$(MAX_LEN)")
+    values, command = as_started(worker["containers"][0])
+    assert values["HF_HOME"] == "/data/hf"
+    assert command[-2:] == ["--max-model-len=512", "--a=$(MAX_LEN) $$ $(NONE)"]
+    assert any(word.endswith("-name=$(MAX_LEN)") for word in command)
+    options = SidecarOptions.parse(as_started(worker["initContainers"][0])[1][3:])
+    assert list(options.engine_arg[-2:]) == (command[-2:] if server == "vllm-rs" else [])

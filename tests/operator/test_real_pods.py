@@ -112,3 +112,8 @@ def test_a_request_that_would_wake_a_broken_model_is_refused_at_once(node, on_no
         eventually(lambda: "BadEngineFlag" in health().text, 300, 0.5, tolerate=(httpx.ConnectError,))
         refused = complete(url, MODEL)
         assert (health().status_code, refused.status_code) == (503, 503) and "BadEngineFlag" in refused.text
+
+
+def test_a_worker_whose_host_name_is_not_its_pods_becomes_ready(on_node):
+    on_node.create(mock(workers=in_pod(hostname="other")))
+    on_node.wait("chat", "Ready", timeout=400)

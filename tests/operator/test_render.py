@@ -62,7 +62,12 @@ def test_a_flag_and_its_value_may_be_one_item():
         ("--dtype=half \\\n  -tp 1\n", ["--dtype=half", "-tp", "1"]),
         ("--dtype=half\n", ["--dtype=half"]),
         ('--download-dir="/my files"', ["--download-dir=/my files"]),
-        ("--download-dir /my files", ["--download-dir", "/my files"]),
+        ("--served-model-name m alias", ["--served-model-name", "m", "alias"]),
+        ("--max-model-len 4096 \\", ["--max-model-len", "4096"]),
+        ("--enforce-eager \\ \r\n", ["--enforce-eager"]),
+        ('--hf-overrides {"a": 1} \\', ["--hf-overrides", '{"a": 1}']),
+        ("4096 \\", ["4096"]),
+        ("\\", []),
         ("""--hf-overrides '{"a": 1}'""", ["--hf-overrides", '{"a": 1}']),
         ("--chat-template {{ 'a' }} --b", ["--chat-template", "{{ 'a' }} --b"]),
         ("--seed -1", ["--seed", "-1"]),
@@ -259,7 +264,7 @@ def test_any_template_is_refused_clearly_or_keeps_the_engine(place, template):
 
 def test_the_preflight_needs_no_gpu_and_gets_no_traffic():
     parsed = InferenceDeployment.parse(resource(workers={"resources": {"requests": {"memory": "500Gi"}}}))
-    check = preflight_pod(parsed, "workers", "abc", pod_template(parsed, "workers", Settings()))
+    check = preflight_pod(parsed, "workers", Settings(), "abc", pod_template(parsed, "workers", Settings()))
     (engine,) = check["spec"]["containers"]
     assert BridgeOptions.parse_with_engine_args(arguments(engine))[0].preflight
     assert not any(word in json.dumps(engine["resources"]) for word in ("gpu", "500Gi"))

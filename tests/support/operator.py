@@ -142,7 +142,8 @@ class Operator:
     """A release of the chart. No pod runs on a control plane, so a process stands in for the operator's."""
 
     def __init__(self, cluster, folder, release, values):
-        self.cluster, self.folder, self.release, self.values = cluster, folder, release, values
+        self.cluster, self.folder, self.release = cluster, folder, release
+        self.values = {"images": {"light": "light:1", "worker": "worker:1"}} | values
         self.process = None
 
     def install(self, *options, **changes):

@@ -16,6 +16,7 @@ _EVERYTHING = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dash
 def monitoring_objects(path):
     flags = (
         f"--set={_EVERYTHING},monitoring.namespaces={{metrics}}",
+        "--set=images.light=light:1",
         "--show-only=templates/monitoring.yaml",
     )
     text = run("helm", "template", "tokenyard", CHART, "-n", "tokenyard", *flags, env={"PATH": path}).stdout

@@ -41,6 +41,8 @@ class Simulation:
         self.objects, self.pods, self.secrets, self.status, self.annotations = {}, {}, {}, {}, {}
         # The status that new pods of a role get, and what each new worker reports.
         self.fate, self.new_report, self.reports = {}, {}, {}
+        # What the autoscaler wants.
+        self.sizes = {}
         self._serials = count()
         self.apply(**spec)
 
@@ -101,7 +103,7 @@ class Simulation:
         ]
         reports = {pod.name: workers for pod in pods if pod.ready and pod.role == "frontend"}
         polled = Polled({need: trouble for need, trouble in checked.items() if trouble}, {}, reports, {})
-        return Observed(self.now, polled, pods, list(self.objects.values()))
+        return Observed(self.now, polled, pods, list(self.objects.values()), self.sizes)
 
     def _run_pods(self):
         for name in self.pods_of("preflight"):
@@ -113,7 +115,12 @@ class Simulation:
                 self._roll(body["metadata"]["labels"][ROLE], body["spec"])
 
     def _roll(self, role, spec):
-        template, pods = spec["template"], self.pods_of(role)
+        template = spec["template"]
+        pods = {
+            name: pod
+            for name, pod in self.pods_of(role).items()
+            if "deletionTimestamp" not in pod["metadata"]
+        }
         revision = template["metadata"]["labels"][REVISION]
         new = [name for name, pod in pods.items() if pod["metadata"]["labels"][REVISION] == revision]
         for _ in range(spec["replicas"] - len(new)):

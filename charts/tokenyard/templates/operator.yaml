@@ -1,3 +1,6 @@
+{{- if hasPrefix "unset.invalid/" .Values.images.light }}
+{{- fail "No images are published. Build them with `make images`, and set images.light and images.worker." }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "tokenyard.metadata" . | nindent 2 }}

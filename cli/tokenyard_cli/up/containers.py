@@ -55,7 +55,12 @@ class Layout:
     ) -> None:
         self._spec, self._folder = resource.spec, folder
         self._sources = Sources(
-            others, {"metadata.namespace": resource.metadata.namespace, "status.podIP": LOOPBACK}
+            others,
+            {
+                "metadata.name": resource.metadata.name,
+                "metadata.namespace": resource.metadata.namespace,
+                "status.podIP": LOOPBACK,
+            },
         )
         self.workers = sum(pool.replicas for pool in self._spec.pools.values())
         if not self._spec.workers.replicas:
@@ -97,8 +102,8 @@ class Layout:
             for k, v in variables.items()
             if k not in ("HOME", "USER") and not v.startswith((CACHE, POD_CACHE))
         }
-        # Nothing in the current folder may shadow a package.
-        return words, os.environ | kept | {"PYTHONSAFEPATH": "1"}
+        # Nothing in the current folder may shadow a package, and sockets need a short path.
+        return words, os.environ | {"PYTHONSAFEPATH": "1", "TMPDIR": str(self._folder.parent)} | kept
 
     def _frontend(self, container: Json, port: int, status_port: int) -> Container:
         words, environment = self._resolve(container)

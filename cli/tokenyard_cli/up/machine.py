@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -12,6 +13,8 @@ from tokenyard_cli.errors import Failure
 from tokenyard_cli.terminal import note
 
 LOOPBACK = "127.0.0.1"
+# The path of a Unix socket has about 100 bytes, and vLLM's names for its own take 40.
+_LONGEST_TEMPORARY_PATH = 32
 
 
 def check_port(port: int) -> None:
@@ -26,6 +29,19 @@ def free_ports(count: int, besides: int) -> list[int]:
     with ExitStack() as held:
         servers = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count + 1)]
         return [port for server in servers if (port := server.getsockname()[1]) != besides]
+
+
+def private_folder() -> tempfile.TemporaryDirectory[str]:
+    """For the link's key and the engines' sockets."""
+    try:
+        base = tempfile.gettempdir()
+        if len(os.fsencode(base)) > _LONGEST_TEMPORARY_PATH:
+            base = "/tmp"
+        return tempfile.TemporaryDirectory(prefix="tokenyard-", dir=base)
+    except OSError as error:
+        raise Failure(
+            f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to a short, writable path."
+        ) from None
 
 
 def gpus() -> list[str]:

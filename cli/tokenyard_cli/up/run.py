@@ -34,7 +34,7 @@ def serve(documents: Sequence[Document], name: str | None, port: int, logs: Path
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        with tempfile.TemporaryDirectory(prefix="tokenyard-") as private:
+        with machine.private_folder() as private:
             layout = Layout(document, resource, documents, Path(private), port)
             with _log_folder(logs) as folder, _running(layout, folder) as supervisors:
                 note(f"Starting {resource.spec.model}. The logs are in {folder}")
@@ -61,11 +61,11 @@ def _choose(documents: Sequence[Document], name: str | None) -> tuple[Document, 
 @contextmanager
 def _log_folder(chosen: Path | None) -> Iterator[Path]:
     """One of our own is kept only after a failure."""
-    folder = chosen or Path(tempfile.mkdtemp(prefix="tokenyard-logs-"))
     try:
+        folder = chosen or Path(tempfile.mkdtemp(prefix="tokenyard-logs-"))
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise Failure(f"{folder}: {error.strerror}") from None
+        raise Failure(f"{error.filename}: {error.strerror}") from None
     try:
         yield folder
     except KeyboardInterrupt:

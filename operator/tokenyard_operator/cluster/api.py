@@ -1,5 +1,7 @@
 """The narrow seam before the Kubernetes API. Objects are plain JSON, which costs far less than models."""
 
+import json
+import re
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any
@@ -28,6 +30,8 @@ KINDS = {
     "ServiceAccount": ("v1", "serviceaccounts"),
 }
 
+# With a parameter, the client sends the bytes that it is given.
+_YAML_PATCH = "apply-patch+yaml; charset=utf-8"
 _TIMEOUT = 30.0
 _PAGE = 200
 # An unknown field, and a malformed value.
@@ -79,7 +83,7 @@ class Api:
     async def apply(self, body: Json, subresource: str = "") -> Json:
         """A `metadata.uid` in the body keeps it from creating the object, or changing a namesake."""
         query = {"fieldManager": FIELD_MANAGER, "force": "true"}
-        return await self._call("PATCH", _path_of(body) + subresource, query, body, "apply-patch+yaml")
+        return await self._call("PATCH", _path_of(body) + subresource, query, _as_yaml(body), _YAML_PATCH)
 
     async def patch(self, body: Json, changes: Json) -> Json:
         return await self._call("PATCH", _path_of(body), None, changes, "merge-patch+json")
@@ -94,7 +98,12 @@ class Api:
                 raise
 
     async def _call(
-        self, method: str, path: str, query: Json | None = None, body: Json | None = None, form: str = "json"
+        self,
+        method: str,
+        path: str,
+        query: Json | None = None,
+        body: Json | bytes | None = None,
+        form: str = "json",
     ) -> Json:
         _, url, headers, _, _ = await self._client.param_serialize(
             method,
@@ -111,6 +120,14 @@ class Api:
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiFailure(response.status, _message(content))
         return msgspec.json.decode(content, type=dict)
+
+
+def _as_yaml(body: Json) -> bytes:
+    """JSON that is also YAML, which has no surrogate pairs and takes some other characters only escaped."""
+    text = json.dumps(body, ensure_ascii=False)
+    return re.sub(r"[\x7f-\ud7ff\ue000-\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text).encode(
+        errors="replace"
+    )
 
 
 def _message(content: bytes) -> str:

@@ -92,13 +92,18 @@ def _pull_fault(kind: str, data: dict[str, bytes]) -> str | None:
     try:
         config = json.loads(data[_PULL_ENTRIES[kind]])
         registries = config["auths"] if kind.endswith("json") else config
-        logins = [_has_login(entry) for entry in registries.values()]
+        broken = any(entry.get("auth") and not _has_auth(entry) for entry in registries.values())
+        logins = [_has_auth(entry) or entry.get("password") for entry in registries.values()]
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         return "is not a Docker configuration with an `auths` object of registries"
     if any(len(name.split()) != 1 or name != name.strip() for name in registries):
         return "names a registry with a space in it"
+    if broken:
+        return (
+            "has an `auth` that is not base64 of USER:PASSWORD, for which the kubelet ignores all its entries"
+        )
     return None if any(logins) else "has no user name and password for any registry"
 
 
-def _has_login(entry: Json) -> bool:
-    return b":" in b64decode(entry.get("auth", "") + "==") or bool(entry.get("password"))
+def _has_auth(entry: Json) -> bool:
+    return b":" in b64decode(entry.get("auth", "") + "==")

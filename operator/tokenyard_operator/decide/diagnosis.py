@@ -15,6 +15,10 @@ _REFUSED = re.compile(r"unauthorized|authoriz|authenticat|denied|forbidden|no ba
 _NOT_FOUND = re.compile(r"not ?found|manifest unknown|invalid reference|not present", re.IGNORECASE)
 _EXTENDED_RESOURCE = re.compile(r"Insufficient [^\s/]+/")
 _VOLUME = re.compile(r"persistentvolume|volume node affinity|volume zone", re.IGNORECASE)
+_REJECTED = re.compile(
+    r"OutOf|\w+AdmissionError|TopologyAffinityError|SMTAlignmentError|NodeAffinity|NodePorts"
+)
+_REJECTION_SECONDS = 300
 # How a process ends when the kubelet stops it.
 _STOPPED = (0, 137, 143)
 # The kubelet may report a pod as not ready a little after it has restarted the container.
@@ -47,6 +51,17 @@ def eviction(pod: Pod) -> Trouble | None:
     if pod.leaving or status.get("reason") != "Evicted":
         return None
     return Trouble(Cause.EVICTED, f"Pod {pod.name} was evicted before it was ready: {status.get('message')}")
+
+
+def rejection(pod: Pod, now: float) -> Trouble | None:
+    """By the kubelet, as the pod arrived. Such pods are left behind, so only a recent one says anything."""
+    status = pod.body.get("status", {})
+    if pod.leaving or pod.phase != "Failed" or not _REJECTED.match(status.get("reason", "")):
+        return None
+    if now > _scheduled_at(pod) + _REJECTION_SECONDS:
+        return None
+    fact = f"Node {pod.node} rejected pod {pod.name} with {status['reason']}: {status.get('message')}"
+    return Trouble(Cause.POD_REJECTED, fact)
 
 
 def progress(pod: Pod, observed: Observed) -> tuple[str, str]:
@@ -93,7 +108,13 @@ def _unstarted(pod: Pod, container: Json, warnings: list[tuple[str, str]]) -> Tr
         cause = Cause.REGISTRY_REFUSED
     elif _NOT_FOUND.search(words) or reason == "InvalidImageName":
         cause = Cause.IMAGE_NOT_FOUND
-    return Trouble(cause, f"Pod {pod.name} cannot pull {image}: {message}")
+    # Any other failure may be the network's, and pass when the kubelet tries again.
+    since = _scheduled_at(pod) if cause == Cause.IMAGE_PULL_FAILED else None
+    return Trouble(cause, f"Pod {pod.name} cannot pull {image}: {message}", short_since=since)
+
+
+def _scheduled_at(pod: Pod) -> float:
+    return moment(condition(pod.body, "PodScheduled").get("lastTransitionTime"))
 
 
 def _unmounted(pod: Pod, warnings: list[tuple[str, str]]) -> Trouble | None:
@@ -102,8 +123,9 @@ def _unmounted(pod: Pod, warnings: list[tuple[str, str]]) -> Trouble | None:
     for reason, message in warnings:
         # A busy kubelet says the last, and succeeds a moment later.
         if reason in ("FailedMount", "FailedAttachVolume") and "failed to sync" not in message:
-            since = moment(condition(pod.body, "PodScheduled").get("lastTransitionTime"))
-            return Trouble(Cause.VOLUME_UNAVAILABLE, f"Pod {pod.name}: {message}", short_since=since)
+            return Trouble(
+                Cause.VOLUME_UNAVAILABLE, f"Pod {pod.name}: {message}", short_since=_scheduled_at(pod)
+            )
     return None
 
 

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
+from math import inf
 from typing import NamedTuple
 
 from tokenyard_api.reports import WorkerReport
 from tokenyard_operator.decide.credentials import Need
 from tokenyard_operator.decide.troubles import Trouble
 from tokenyard_operator.render.names import REVISION, ROLE, Json, Role
+
+_OVERDUE_SECONDS = 30
 
 
 def moment(timestamp: str | None) -> float:
@@ -34,6 +37,8 @@ class Pod:
             "containerStatuses", []
         )
         self.leaving = "deletionTimestamp" in meta
+        # When its grace period ends.
+        self.deadline = moment(meta["deletionTimestamp"]) if self.leaving else inf
         self.alive = not self.leaving and self.phase not in ("Succeeded", "Failed")
         self.ready = self.alive and condition(body, "Ready").get("status") == "True"
 
@@ -82,7 +87,8 @@ class Observed:
         return next((body.get("data", {}) for body in self.find("ConfigMap")), {})
 
     def pods_of(self, role: str) -> list[Pod]:
-        return [pod for pod in self.pods if pod.role == role]
+        """Without those that are long past their deadline, and wait only for a node that has died."""
+        return [pod for pod in self.pods if pod.role == role and self.now < pod.deadline + _OVERDUE_SECONDS]
 
     def find(self, kind: str, role: Role | None = None) -> list[Json]:
         of_kind = (body for body in self.objects if body["kind"] == kind)

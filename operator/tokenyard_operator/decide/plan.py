@@ -67,7 +67,7 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
         else:
             untouched += [body["metadata"]["name"] for body in observed.find("Deployment", role)]
     for name, rollout in pools.items():
-        objects += _preflight(resource, name, rollout, observed)
+        objects += _preflight(resource, name, settings, rollout, observed)
     nudges = _nudges(resource, pins, notice, observed)
     return Plan(objects, untouched, rollouts, pins, exposure, replicas, _costs(observed), nudges)
 
@@ -128,11 +128,11 @@ def _awaits_dns(rollout: Rollout, wanted: int, observed: Observed) -> bool:
 
 
 def _preflight(
-    resource: InferenceDeployment, pool: PoolName, rollout: Rollout, observed: Observed
+    resource: InferenceDeployment, pool: PoolName, settings: Settings, rollout: Rollout, observed: Observed
 ) -> list[Json]:
     if not rollout.in_preflight or rollout.target is None:
         return []
     # One that was evicted is left out, so that it is deleted and then made anew.
     if any(p.phase == "Failed" and p.revision == rollout.target.id for p in observed.pods_of(PREFLIGHT)):
         return []
-    return [preflight_pod(resource, pool, rollout.target.id, rollout.target.template)]
+    return [preflight_pod(resource, pool, settings, rollout.target.id, rollout.target.template)]

@@ -10,7 +10,7 @@ Frontends that allow more than the spec does are replaced first, whatever holds 
 from dataclasses import dataclass, replace
 
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_operator.decide.diagnosis import diagnose, eviction
+from tokenyard_operator.decide.diagnosis import diagnose, eviction, rejection
 from tokenyard_operator.decide.observed import Observed, Pod, condition, moment
 from tokenyard_operator.decide.revisions import REFRESH, Revision, Verdict, api_only, inputs_of, same_api
 from tokenyard_operator.decide.troubles import Cause, Trouble, refusal
@@ -20,6 +20,7 @@ from tokenyard_operator.render.frontend import key_secret
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role
 from tokenyard_operator.render.restrictions import restricted
+from tokenyard_operator.render.worker import ENGINE
 from tokenyard_operator.settings import Settings
 
 # Seconds for which a replacement may lack room after the old pod's grace period: the scheduler retries.
@@ -191,7 +192,10 @@ def _trouble(role: Role, target: Revision, observed: Observed) -> Trouble | None
     found = [diagnose(pod, observed) for pod in own]
     if target.verdict != Verdict.WORKING:
         found += map(eviction, own)
+    accepted = sum(pod.alive and (pod.ready or bool(pod.containers)) for pod in own)
     for body in observed.find("Deployment", role):
+        if accepted < body["spec"]["replicas"]:
+            found += (rejection(pod, observed.now) for pod in own)
         if failure := condition(body, "ReplicaFailure"):
             found.append(refusal("A pod", failure["message"], moment(failure.get("lastTransitionTime"))))
     making_room = any(pod.leaving for pod in pods)
@@ -205,7 +209,7 @@ def _judge(
     """Takes a revision that has not worked yet one step through `Replace`."""
     if target.verdict == Verdict.UNTRIED:
         checks = [pod for pod in observed.pods_of(PREFLIGHT) if pod.revision == target.id]
-        if any(pod.phase == "Succeeded" for pod in checks):
+        if any(map(_has_passed, checks)):
             return replace(target, verdict=Verdict.PASSED_PREFLIGHT), None
         failed = next(filter(None, (diagnose(pod, observed) for pod in checks)), None)
         return target, failed and replace(
@@ -217,6 +221,14 @@ def _judge(
         failure = Trouble(trouble.reason, f"The update was rolled back. {trouble.safe_fact}")
         target = replace(target, verdict=Verdict.ROLLED_BACK, failure=failure)
     return target, target.failure
+
+
+def _has_passed(preflight: Pod) -> bool:
+    """A container that a service mesh has added may keep the pod running for ever."""
+    ends = (
+        each.get("state", {}).get("terminated") for each in preflight.containers if each["name"] == ENGINE
+    )
+    return preflight.phase == "Succeeded" or any(end and end["exitCode"] == 0 for end in ends)
 
 
 def _is_final(trouble: Trouble, previous: Revision, observed: Observed) -> bool:

@@ -20,6 +20,8 @@ from tokenyard_operator.render.names import FRONTEND, Json, Role, selector
 from tokenyard_operator.render.pods import has_safe_defaults
 
 _OF_CREDENTIALS = (Cause.SECRET_MISSING, Cause.REGISTRY_REFUSED, Reason.MODEL_GATED)
+# What can keep a pod that a request has woken from becoming ready.
+_OF_A_WAKE = {*Reason, *Cause} - {Cause.WORKERS_DIFFER, Cause.TRANSFER_FAULT}
 _SCALED_TO_ZERO, _IDLE, _SCALING = "ScaledToZero", "Idle", "Scaling"
 _RESTRICTING = "Some frontends still lack the spec's keys or other restrictions."
 
@@ -149,6 +151,12 @@ def _pool(resource: InferenceDeployment, plan: Plan, name: PoolName, observed: O
         return found
     if plan.replicas[name]:
         return Finding("True", _SCALING, f"{name} is scaling to {plan.replicas[name]}. {found.message}")
+    before = condition({"status": resource.status}, "WorkersReady")
+    stalled = condition({"status": resource.status}, "Stalled")
+    failed = stalled.get("status") == "True" and before.get("reason") in _OF_A_WAKE
+    if name == "workers" and failed:
+        # The pod that showed it has gone, and the next one would fare no better.
+        return Finding("False", before["reason"], before["message"], stalls=True, is_trouble=True)
     return Finding("True", _IDLE, f"{name} has scaled to zero. The next request wakes it.")
 
 

@@ -25,6 +25,7 @@ class Cause(StrEnum):
     NAME_TAKEN = "NameTaken"
     VOLUME_UNAVAILABLE = "VolumeUnavailable"
     EVICTED = "Evicted"
+    POD_REJECTED = "PodRejected"
     CONTAINER_FAILED = "ContainerFailed"
     CAPABILITY_MISSING = "CapabilityMissing"
     TRANSFER_FAULT = "TransferFault"
@@ -49,6 +50,7 @@ ADVICE: dict[str, str] = {
     Cause.NAME_TAKEN: "Delete it, or give this resource another name.",
     Cause.VOLUME_UNAVAILABLE: "Create the volume. A claim for pods on several nodes must be ReadWriteMany.",
     Cause.EVICTED: "Give it more cache.size, disk or memory, and delete the evicted pod.",
+    Cause.POD_REJECTED: "Check that node, above all its device plugin, or cordon it.",
     Cause.CONTAINER_FAILED: "Read the container's log.",
     Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
     Cause.TRANSFER_FAULT: "Workers do its work. Compare the pools' args, and check the network between them.",
@@ -85,7 +87,7 @@ class Trouble:
     fact: str
     # False if it is likely to pass by itself, like the first crash of a pod that had been working.
     stalls: bool = True
-    # Since when, for a lack of room, which a pod that is shutting down may end.
+    # Since when, for what may pass with time: a lack of room, or a pull that fails.
     short_since: float | None = None
     advice: str = ""
 

@@ -12,7 +12,7 @@ from tokenyard_operator.render.names import FRONTEND, Json, Role, roles
 from tokenyard_operator.render.pods import customize
 from tokenyard_operator.render.policies import disruption_budget, frontend_policy, pool_policy
 from tokenyard_operator.render.services import frontend_service, pool_service
-from tokenyard_operator.render.worker import worker_pod
+from tokenyard_operator.render.worker import tolerate_gpu_taints, worker_pod
 from tokenyard_operator.settings import Settings
 
 
@@ -44,6 +44,7 @@ def pod_template(
 ) -> Json:
     """`account_secrets` are the pull secrets of the ServiceAccount that the pod runs as."""
     if role != FRONTEND:
-        return customize(worker_pod(resource, role, settings), resource, role, settings, account_secrets)
+        template = customize(worker_pod(resource, role, settings), resource, role, settings, account_secrets)
+        return tolerate_gpu_taints(template, resource.spec.pools[role])
     template = customize(frontend_pod(resource, settings), resource, role, settings, account_secrets)
     return limit_memory(template, resource.spec)

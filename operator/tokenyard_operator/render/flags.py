@@ -11,8 +11,10 @@ from tokenyard_api.options import PoolName
 from tokenyard_api.resource.spec import Spec
 
 _FLAG = re.compile(r"(--?[A-Za-z][-\w.]*)(=|\s+|$)(.*)", re.DOTALL)
-# A value in quotes, or one that more flags follow. JSON and templates are neither.
-_FOR_A_SHELL = re.compile(r"""['"]|(?![{\[])(.*\s)?--?[A-Za-z]""", re.DOTALL)
+# A backslash that continues a command on the next line, as pasted with or without that line.
+_CONTINUATION = re.compile(r"(^|\s)\\[ \t]*(\r?\n|$)")
+# A value in quotes, or one that more flags follow.
+_FOR_A_SHELL = re.compile(r"""['"]|(.*\s)?--?[A-Za-z]""", re.DOTALL)
 
 
 class UserFlags(NamedTuple):
@@ -47,10 +49,15 @@ def take(words: Sequence[str], *names: str) -> tuple[str | None, list[str]]:
 
 def _words(item: str) -> list[str]:
     """People write a flag and its value as one item of the list, and paste parts of a command line."""
-    if not (parts := _FLAG.fullmatch(item.strip())):
-        return [item]
+    text = _CONTINUATION.sub(" ", item).strip()
+    if not (parts := _FLAG.fullmatch(text)):
+        if text == item.strip():
+            return [item]
+        return [text] if text else []
     flag, joint, value = parts.groups()
-    if _FOR_A_SHELL.match(value):
+    is_json_or_template = value.startswith(("{", "["))
+    several_values = joint.isspace() and len(value.split()) > 1
+    if not is_json_or_template and (several_values or _FOR_A_SHELL.match(value)):
         with suppress(ValueError):
-            return shlex.split(re.sub(r"\s\\\s", " ", item))
-    return [flag, value] if joint.isspace() else [parts[0]]
+            return shlex.split(text)
+    return [flag, value] if joint.isspace() else [text]

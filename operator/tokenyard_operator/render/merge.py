@@ -62,5 +62,8 @@ def _merge_items(base: list[Any], patch: object, field: str, path: str) -> list[
         old = items.get(item[key], {})
         if field in _REPLACED_ITEMS and item.keys() - old.keys():
             old = {}
+        if field == "env" and "$(" in str(item.get("value")):
+            # A variable can refer only to those before it, so this one must not keep an earlier place.
+            items.pop(item[key], None)
         items[item[key]] = merge(old, item, f"{path}[{item[key]}]")
     return list(items.values())

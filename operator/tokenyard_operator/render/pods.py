@@ -1,7 +1,7 @@
 """What every pod has in common, and how the chart's and the user's templates are laid over it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.schema import SUBDOMAIN
@@ -28,12 +28,16 @@ _CONFINED = {
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
 }
-_SPREAD_OVER = ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
 
 
 def literal(text: str) -> str:
     """Kubernetes expands `$(NAME)` in commands and variables, and turns `$$` back into `$`."""
     return text.replace("$", "$$")
+
+
+def _with_variables(text: str) -> str:
+    """Keeps `$(NAME)`, and its escaped form `$$(NAME)`, for Kubernetes to expand."""
+    return re.sub(r"(\$?\$\([-.\w]+\))|\$", lambda found: found[1] or "$$", text)
 
 
 def has_safe_defaults(template: Json) -> bool:
@@ -53,11 +57,14 @@ def probe(path: str, port: int, period: int, failures: int) -> Json:
     }
 
 
-def container(name: str, image: str, command: Sequence[str], mounts: Sequence[Json]) -> Json:
+def container(
+    name: str, image: str, command: Sequence[str], mounts: Sequence[Json], expanded: Collection[str] = ()
+) -> Json:
+    """In the words that are `expanded`, `$(NAME)` stands for a variable. All other text stays as it is."""
     return {
         "name": name,
         "image": image,
-        "command": [literal(word) for word in command],
+        "command": [_with_variables(word) if word in expanded else literal(word) for word in command],
         "securityContext": _CONFINED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}, *mounts],
@@ -68,17 +75,21 @@ def pod(resource: InferenceDeployment, role: Role, settings: Settings, main: str
     security: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     if user := settings.run_as_user:
         security |= {"runAsUser": user, "fsGroup": user, "fsGroupChangePolicy": "OnRootMismatch"}
-    spread = {
+    peers = {"labelSelector": {"matchLabels": selector(resource, role)}}
+    over_nodes = {
+        "topologyKey": "kubernetes.io/hostname",
         "maxSkew": 1,
         "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": selector(resource, role)},
     }
+    # Not a second constraint: the scheduler would then spread nothing over nodes that lack a zone.
+    over_zones = {"weight": 50, "podAffinityTerm": peers | {"topologyKey": "topology.kubernetes.io/zone"}}
     common = {
         "automountServiceAccountToken": False,
         # A Service named `vllm` would set VLLM_PORT.
         "enableServiceLinks": False,
         "securityContext": security,
-        "topologySpreadConstraints": [spread | {"topologyKey": key} for key in _SPREAD_OVER],
+        "topologySpreadConstraints": [over_nodes | peers],
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [over_zones]}},
         "volumes": [
             {"name": "scratch", "emptyDir": {}},
             {"name": "link", "secret": {"secretName": link_secret_name(resource)}},

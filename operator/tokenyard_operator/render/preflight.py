@@ -8,13 +8,8 @@ from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import PREFLIGHT, REVISION, Json, metadata, name_of, selector
 from tokenyard_operator.render.pods import variables
 from tokenyard_operator.render.worker import ENGINE, SIDECAR
+from tokenyard_operator.settings import Settings
 
-# It must fit beside the worker that it is to replace, and under a quota that demands limits.
-_RESOURCES = {
-    "$patch": "replace",
-    "requests": {"cpu": "10m", "memory": "256Mi"},
-    "limits": {"cpu": "2", "memory": "4Gi"},
-}
 _RUNS_ONCE = dict.fromkeys(
     ("restartPolicy", "ports", "startupProbe", "readinessProbe", "livenessProbe", "lifecycle")
 )
@@ -26,13 +21,15 @@ _VARIABLES = {
 }
 
 
-def preflight_pod(resource: InferenceDeployment, pool: PoolName, revision: str, template: Json) -> Json:
+def preflight_pod(
+    resource: InferenceDeployment, pool: PoolName, settings: Settings, revision: str, template: Json
+) -> Json:
     (engine,) = (container for container in template["spec"]["containers"] if container["name"] == ENGINE)
     checking = {
         "name": ENGINE,
         "command": preflight_command(engine.get("command", [])),
         "env": variables(_VARIABLES),
-        "resources": _RESOURCES,
+        "resources": settings.preflight.resources | {"$patch": "replace"},
     }
     # Beside a worker, the image is pulled where it will be needed, and a ReadWriteOnce claim attaches.
     beside = {

@@ -1,5 +1,6 @@
 """A worker's pod: the engine, and the sidecar through which frontends reach it."""
 
+from dataclasses import replace
 from math import ceil
 
 from tokenyard_api import cpu
@@ -20,6 +21,10 @@ from tokenyard_operator.settings import Settings
 
 ENGINE = "engine"
 SIDECAR = "sidecar"
+
+_NVIDIA_GPU = "nvidia.com/gpu"
+# The host name is the node's with `hostNetwork`, and a template may set it.
+_POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
 
 # The root is read-only, and the UID may have no entry in /etc/passwd, where torch looks for a name.
 _ANY_USER = {"HOME": "/tmp", "USER": "tokenyard"}
@@ -46,9 +51,22 @@ def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings
         "volumes": [shared_memory, *files.volumes, *downloads.volumes, *adapter_volumes(resource)],
         "terminationGracePeriodSeconds": ceil(sidecar_options(spec, name).drain_timeout) + 30,
     }
-    if pool.gpus:
-        parts["tolerations"] = [{"key": pool.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
     return pod(resource, name, settings, ENGINE, parts)
+
+
+def tolerate_gpu_taints(template: Json, pool: Pool) -> Json:
+    """Done last, because a template's list of tolerations replaces any before it."""
+    if not pool.gpus:
+        return template
+    keys = [pool.gpu_resource]
+    if pool.gpu_resource.startswith("nvidia.com/") and pool.gpu_resource != _NVIDIA_GPU:
+        # A node that offers slices of its GPUs has the taint of whole ones.
+        keys.append(_NVIDIA_GPU)
+    given = template["spec"].get("tolerations", [])
+    if not isinstance(given, list):
+        raise TemplateRefused("podTemplate.spec.tolerations must be a list")
+    needed = ({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys)
+    return merge(template, {"spec": {"tolerations": given + [each for each in needed if each not in given]}})
 
 
 def _check_gpus(pool: Pool) -> None:
@@ -75,7 +93,11 @@ def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> J
     stock = spec.engine.server == "vllm-rs"
     mounts = [LINK_MOUNT, *(mount | {"readOnly": True} for mount in files.mounts if stock)]
     mounts += adapter_mounts(spec)
-    sidecar = container(SIDECAR, settings.images.light, sidecar_options(spec, name).command(), mounts) | {
+    command = replace(sidecar_options(spec, name), name="$(POD_NAME)").command()
+    flags = user_flags(spec, name).for_engine
+    expanded = {"--name=$(POD_NAME)", *(f"--engine-arg={word}" for word in flags)}
+    sidecar = container(SIDECAR, settings.images.light, command, mounts, expanded) | {
+        "env": [_POD_NAME, *(files.env if stock else [])],
         "restartPolicy": "Always",
         "ports": [
             {"name": "link", "containerPort": LINK_PORT},
@@ -86,7 +108,13 @@ def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> J
         "startupProbe": probe("/live", SIDECAR_STATUS_PORT, period=1, failures=300),
         "livenessProbe": probe("/live", SIDECAR_STATUS_PORT, period=10, failures=3),
     }
-    return sidecar | {"env": files.env} if stock else sidecar
+    if stock and any("$(" in word for word in flags):
+        return merge(sidecar, {"env": _user_variables(spec.pools[name])})
+    return sidecar
+
+
+def _user_variables(pool: Pool) -> list[Json]:
+    return [variable.model_dump(exclude_none=True) for variable in pool.env]
 
 
 def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downloads: Access) -> Json:
@@ -94,7 +122,8 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
     image = spec.engine.image or (settings.images.light if mock else settings.images.worker)
     mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *files.mounts, *downloads.mounts]
     own = variables(_engine_variables(spec, pool, settings))
-    engine = container(ENGINE, image, engine_command(spec, name, settings), mounts) | {
+    command, flags = engine_command(spec, name, settings), user_flags(spec, name).for_engine
+    engine = container(ENGINE, image, command, mounts, expanded=flags) | {
         "env": [*own, *files.env, *downloads.env, *transfer_variables(spec, name)],
         "resources": pool.resources.model_dump(exclude_defaults=True),
         "readinessProbe": probe("/engine/ready", SIDECAR_STATUS_PORT, period=2, failures=2),
@@ -102,7 +131,7 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
         "livenessProbe": probe("/engine/live", SIDECAR_STATUS_PORT, period=5, failures=9),
         "lifecycle": {"preStop": {"exec": {"command": ["python3", "-c", _DRAIN]}}},
     }
-    chosen: Json = {"env": [variable.model_dump(exclude_none=True) for variable in pool.env]}
+    chosen: Json = {"env": _user_variables(pool)}
     if pool.gpus:
         chosen["resources"] = {"limits": {pool.gpu_resource: pool.gpus}}
     if store := spec.credentials.object_store:

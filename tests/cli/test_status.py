@@ -1,0 +1,29 @@
+"""`status`, on what a stand-in for kubectl gives."""
+
+import json
+import os
+
+import pytest
+
+from tests.support.operator import resource
+from tests.support.simulation import Simulation
+
+
+def pod(role):
+    containers = [{"ready": True, "restartCount": 0, "state": {"running": {}}}]
+    metadata = {"name": f"chat-{role}", "labels": {"tokenyard.dev/role": role}}
+    return {"metadata": metadata, "spec": {}, "status": {"containerStatuses": containers}}
+
+
+@pytest.mark.parametrize(
+    ("roles", "code", "words"),
+    [(["frontend", "workers"], 0, "chat: Ready"), (["frontend"], 1, "stale"), (["workers"], 1, "stale")],
+)
+def test_a_status_that_the_pods_belie_is_called_stale(cli, tmp_path, roles, code, words):
+    body = resource() | {"metadata": {"generation": 1}, "status": Simulation().status}
+    (tmp_path / "resource").write_text(json.dumps(body))
+    (tmp_path / "pods").write_text(json.dumps({"items": [pod(role) for role in roles]}))
+    (tmp_path / "kubectl").write_text('#!/bin/sh\ncase "$*" in *pods*) cat pods ;; *) cat resource ;; esac\n')
+    (tmp_path / "kubectl").chmod(0o755)
+    result = cli("status", "chat", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert result.exit_code == code and words in result.stdout
