@@ -223,9 +223,10 @@ def test_workers_that_differ_are_named_and_a_refresh_restarts_them_once(rollout)
     [
         ("RuntimeError: Triton Error [CUDA]: out of memory", "GpuOutOfMemory", "quantized"),
         ("RuntimeError: The NVIDIA driver on your system is too old", "GpuUnusable", "node node-7"),
+        ("bridge: error: unrecognized arguments: --gpus=4", "BadEngineFlag", "older than the operator"),
     ],
 )
-def test_a_gpus_fault_is_named(line, reason, words):
+def test_an_engines_last_line_gets_its_reason_and_advice(line, reason, words):
     cluster = Simulation()
     cluster.fate["workers"] = crashed(line)
     stalled = cluster.apply(model="org/other").condition("Stalled")

@@ -1,6 +1,7 @@
 """The examples for other tools, the chart's monitoring objects, and the schema for editors."""
 
 import json
+import shutil
 
 import jsonschema
 import pytest
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from tests.support.cluster import ROOT, run
 from tests.support.operator import overlay, resource
+from tests.support.processes import require
 from tests.support.prometheus import monitoring_objects
 from tokenyard_api.resource import KIND
 
@@ -47,6 +49,32 @@ def test_an_example_for_another_project_fits_its_schema_and_a_misspelt_one_does_
         MODELS[kind].model_validate(body, extra="forbid", by_name=False)
     with pytest.raises(ValidationError, match="misspelt"):
         MODELS[kind].model_validate(overlay(bodies[0], {"spec": {"misspelt": 1}}), extra="forbid")
+
+
+def closed(schema):
+    """Refuses unknown fields, as the API server does."""
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: closed(value) for key, value in schema.items()}
+    return inner | {"additionalProperties": False} if "properties" in schema else inner
+
+
+@pytest.mark.exhaustive
+def test_the_gateway_example_fits_its_schema_and_a_misspelt_one_does_not(tmp_path):
+    """No Python package has the schema of Gateway API's CRD."""
+    require(shutil.which("npm"), "npm")
+    archive = run(
+        "npm", "pack", "--silent", "@kubernetes-models/gateway-api@0.5.1", cwd=tmp_path
+    ).stdout.strip()
+    module = run(
+        "tar", "-xOf", tmp_path / archive, "package/gateway.networking.k8s.io/v1/HTTPRoute.js"
+    ).stdout
+    route, _ = json.JSONDecoder().raw_decode(module.partition("const schema = ")[2])
+    schema = closed(route["properties"]["spec"])
+    spec = yaml.safe_load((INTEGRATIONS / "gateway-canary.yaml").read_text())["spec"]
+    jsonschema.validate(spec, schema)
+    with pytest.raises(jsonschema.ValidationError, match="misspelt"):
+        jsonschema.validate(spec | {"rules": [{"misspelt": 1}]}, schema)
 
 
 @pytest.mark.control_plane

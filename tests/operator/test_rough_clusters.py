@@ -20,7 +20,7 @@ def test_replace_lets_a_failed_pull_be_tried_again_before_it_rolls_back():
     engine = {"name": "engine", "image": "worker", "restartCount": 0, "state": waiting}
     cluster = Simulation(workers=REPLACE)
     cluster.fate["workers"] = {"phase": "Pending", "conditions": SCHEDULED, "containerStatuses": [engine]}
-    cluster.now = 100
+    cluster.now = 200
     assert not stalled(cluster.apply(model="org/other", workers=REPLACE))
     cluster.fate.clear()
     cluster.now = 1000

@@ -40,6 +40,8 @@ def diagnose(pod: Pod, observed: Observed) -> Trouble | None:
     trouble = next(filter(None, troubles), None)
     if trouble and trouble.reason == Reason.GPU_UNUSABLE:
         return replace(trouble, fact=f"A GPU of node {pod.node} is unusable. {trouble.fact}")
+    if trouble and "unrecognized arguments: --gpus=" in trouble.fact:
+        return replace(trouble, advice="The engine's image is older than the operator: build it again.")
     if trouble and trouble.reason == Reason.HUB_UNAVAILABLE:
         return replace(trouble, stalls=False)
     return trouble
