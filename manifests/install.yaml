@@ -12,7 +12,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: tokenyard/templates/operator.yaml
 apiVersion: v1
@@ -23,7 +23,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   settings.json: |
     {
@@ -1232,7 +1232,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [tokenyard.dev]
     resources: [inferencedeployments]
@@ -1273,7 +1273,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [tokenyard.dev]
@@ -1288,7 +1288,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [tokenyard.dev]
@@ -1304,7 +1304,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tokenyard-tokenyard-operator}
 subjects:
   - {kind: ServiceAccount, name: tokenyard-operator, namespace: "tokenyard"}
@@ -1319,7 +1319,7 @@ metadata:
   labels:
     app.kubernetes.io/name: tokenyard
     app.kubernetes.io/instance: tokenyard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   # Never two at once. Models go on serving while there is none.
   replicas: 1
@@ -1333,7 +1333,7 @@ spec:
       labels:
         app.kubernetes.io/name: tokenyard
         app.kubernetes.io/instance: tokenyard
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
         tokenyard.dev/settings: "22e51cf0ad68a422551c70304ebd3d9cd388003ab8e9c5c0d4531ff97d5fb981"
     spec:
