@@ -82,11 +82,10 @@ def test_the_demo_streams_from_real_vllm_with_the_wheel_alone(dist, tmp_path):
 
 
 def test_one_version_covers_package_chart_and_images():
-    chart, values = (
-        yaml.safe_load((ROOT / f"charts/tokenyard/{name}.yaml").read_text()) for name in ("Chart", "values")
-    )
-    tags = {image.rpartition(":")[2] for image in values["images"].values()}
-    assert {chart["version"], chart["appVersion"], *tags} == {version("tokenyard")}
+    chart = yaml.safe_load((ROOT / "charts/tokenyard/Chart.yaml").read_text())
+    pages = (ROOT / name for name in ("README.md", "docs/images.md", "docs/install.md"))
+    tags = {tag for page in pages for tag in re.findall(r"/tokenyard-\w+:([\w.]+)", page.read_text())}
+    assert {chart["version"], chart["appVersion"]} == tags == {version("tokenyard")}
 
 
 def test_the_worker_image_starts_from_the_pinned_vllm():
