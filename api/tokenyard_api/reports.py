@@ -74,5 +74,7 @@ class FrontendReport(Struct, rename="camel"):
     legs: dict[str, int] = {}
     # Since its last request ended, or since it started. Zero while it has any.
     idle_seconds: float = 0.0
+    # For each of those two pools: since a request last had use for it, with or without a ready worker.
+    pool_idle_seconds: dict[str, float] = {}
     # Whether it has had any request for a worker.
     asked: bool = False

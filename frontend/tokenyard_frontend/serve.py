@@ -30,11 +30,10 @@ async def serve(request: Request, events: Events, record: Record, fleet: Fleet) 
             with closing(await routes.plan(request, target.model, target.capabilities, events)) as reply:
                 run = Run(request, target.requirement, seat, fleet, record, lambda: events.begun)
                 try:
-                    complete = await run.all_at_once(execute, reply.work)
+                    if await run.all_at_once(execute, reply.work):
+                        return await reply.finish()
                 finally:
                     record.usage = total_usage(reply.work)
-                if complete:
-                    return await reply.finish()
 
             # No worker of that model is left. Another model may answer, but only from the start.
             if events.begun or not fleet.decode.ready:

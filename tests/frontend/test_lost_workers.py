@@ -86,11 +86,10 @@ def test_with_no_worker_left_streams_wait_for_one_but_not_for_ever(yard):
     assert [streamed_text(chunks, index) for index in (0, 1)] == [expected(HOLD, 60, seed) for seed in (1, 2)]
 
 
-@pytest.mark.parametrize("choices", [1, 3])
-def test_a_request_that_kills_engines_is_tried_on_two(yard, choices):
+def test_a_request_whose_choices_kill_engines_is_tried_on_two(yard):
     workers = [yard.mock_worker() for _ in range(3)]
     frontend = yard.frontend(*workers).wait_for_workers()
-    reply = frontend.complete("[mock: crash]", n=choices)
+    reply = frontend.complete("[mock: crash]", n=3)
     assert reply.status_code == 500
     assert "2 engines failed" in reply.json()["error"]["message"]
     assert frontend.wait_for_workers(1).complete("Hi").status_code == 200

@@ -5,6 +5,7 @@ import pytest
 from tokenyard_api.stubs import VLLM_VERSION
 from tokenyard_api.stubs.control_pb2 import ServerInfo
 from tokenyard_api.stubs.link_pb2 import Activity, WorkerState
+from tokenyard_worker.sidecar import clock
 from tokenyard_worker.sidecar.engine import Observation
 from tokenyard_worker.sidecar.health import Health
 
@@ -82,7 +83,7 @@ def test_an_engine_without_steps_is_probed_and_then_stalled(pod, running):
         pod.answered(ready(running=running, steps=7))
 
     pod.spend(30, each_ten=no_step)
-    assert not pod.wants_probe
+    assert pod.wants_probe == bool(running)
     assert pod.spend(100, each_ten=no_step).phase == READY
     assert pod.wants_probe
     verdict = pod.spend(10, each_ten=no_step)
@@ -109,3 +110,25 @@ def test_a_drain_lasts_until_the_engine_has_gone(pod):
 def test_only_the_local_part_of_the_version_may_differ(pod, suffix, phase):
     pod.answered(ready(VLLM_VERSION + suffix))
     assert pod.verdict().phase == phase
+
+
+def test_the_first_signs_of_a_stall_show_within_five_seconds_and_not_for_an_idle_engine(pod):
+    def after(seconds, **activity):
+        for _ in range(2 * seconds):
+            pod.now += 0.5
+            if activity:
+                pod.answered(ready(**activity))
+        return pod.stall
+
+    assert after(20, steps=1) == WorkerState.NONE
+    assert after(3, steps=1, waiting=1) == WorkerState.NONE
+    assert after(1, steps=1, waiting=1) == WorkerState.NO_STEPS
+    assert after(1, steps=2, running=1) == WorkerState.NONE
+    assert after(4) == WorkerState.NO_ANSWER
+
+
+def test_a_pause_of_the_sidecar_itself_is_not_held_against_its_engine(monkeypatch):
+    monkeypatch.setattr(clock, "monotonic", iter([0, 0, 0, 0, 0, 0, 0, 0, *[600] * 20]).__next__)
+    health = Health(1800, 120, clock.AwakeClock())
+    health.answered(ready())
+    assert [health.verdict().phase for _ in range(9)] == [READY] * 9

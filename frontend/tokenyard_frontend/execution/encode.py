@@ -45,6 +45,7 @@ NOT_ENCODED = Encoded({}, {})
 
 
 async def encode(pool: Pool, decoder: Lease, request: Request) -> Encoded:
+    pool.note_wanted()
     images = {image.id: image for image in request.images}
     requirement = Requirement(decoder.worker.state.fingerprint, partner=decoder.worker)
     encoders = list(filter(requirement.fits, pool.ready))

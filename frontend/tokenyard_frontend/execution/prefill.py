@@ -48,6 +48,7 @@ class Blocks(Generic[Params]):
         self._fleet = fleet
         self._source = source
         self._decoder = decoder
+        self._fingerprint = decoder.state.fingerprint
         self.params: Params = params
 
     def mark_arrived(self) -> None:
@@ -71,7 +72,7 @@ class Blocks(Generic[Params]):
         )
         # With nothing to read, vLLM only sends its notice. Zero would mean that the number is unknown.
         request.kv.kv_transfer_params["remote_num_tokens"] = -1
-        requirement = Requirement(state.fingerprint, frozenset([kv_format(state.capabilities)]))
+        requirement = Requirement(self._fingerprint, frozenset([kv_format(state.capabilities)]))
         ticket = Ticket(requirement, next_order(_MOST_URGENT))
         for _ in range(_RELEASE_ATTEMPTS):
             if (lease := await self._fleet.decode.lease(ticket)) is None:
@@ -96,10 +97,11 @@ def is_worthwhile(
         outcome = "unsupported"
     elif tokens - _cached_at(decoder.worker, hits([decoder.worker])) < FEWEST_TOKENS:
         outcome = "cached"
-    elif not fleet.prefill.can_do(requirement_for(decoder)):
-        outcome = "unavailable"
     else:
-        return True
+        fleet.prefill.note_wanted()
+        if fleet.prefill.can_do(requirement_for(decoder)):
+            return True
+        outcome = "unavailable"
     metrics.PREFILLS.labels(outcome).inc()
     return False
 

@@ -38,6 +38,8 @@ class Catalogue:
         self._targets: dict[tuple[str | None, Features], Target] = {}
         # The model that was last served. It stays listed while no worker is ready.
         self.last_model: Model | None = None
+        # Likewise its adapters that the engine's own flags name.
+        self._flag_adapters: set[str] = set()
 
     @property
     def notice(self) -> Notice:
@@ -58,6 +60,8 @@ class Catalogue:
                 self._by_name[name] = current
         if target := self.find(None):
             self.last_model = target.model
+            loaded = (adapter for worker in ready for adapter in worker.state.adapters)
+            self._flag_adapters = {adapter.name for adapter in loaded if adapter.engine_name == adapter.name}
 
     def models(self) -> dict[str, Model | None]:
         """What the engines serve. While a rollout renames the model, it has both names."""
@@ -72,7 +76,7 @@ class Catalogue:
         return dict.fromkeys(self.notice.served_names or [self._served_name])
 
     def adapters(self) -> list[str]:
-        return sorted({*self._adapters.by_name, *self._by_name} - self.models().keys())
+        return sorted({*self._adapters.by_name, *self._flag_adapters, *self._by_name} - self.models().keys())
 
     def find(self, name: str | None, needs: Features = frozenset()) -> Target | None:
         """None if it is worth waiting for a worker."""

@@ -20,6 +20,8 @@ from tokenyard_frontend.workers.worker import Worker
 _TICK = 1.0
 # Seconds for a first answer. Where names outside the cluster do not resolve, a pool without pods gets none.
 _DNS_TIMEOUT = 15
+# In seconds. JSON has no infinity.
+_NEVER = 1e9
 
 
 class Fleet:
@@ -52,6 +54,12 @@ class Fleet:
 
     def idle_seconds(self) -> float:
         return 0.0 if self.seats.open else monotonic() - self._last_busy
+
+    def pool_idle_seconds(self, name: str) -> float:
+        pool = self.pools[name]
+        if pool.queued or self.running(name):
+            return 0.0
+        return _NEVER if pool.wanted_at is None else monotonic() - pool.wanted_at
 
     def find(self, request: Request) -> Target | None:
         """The model that the request gets, if a worker has it ready."""

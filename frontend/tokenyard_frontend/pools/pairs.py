@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tokenyard_api.fingerprints import read_alike
 from tokenyard_frontend.workers.worker import Worker
 
 
@@ -13,7 +14,7 @@ def _format(worker: Worker, pool: str) -> str:
 def _compatible(source: Worker, decoder: Worker) -> bool:
     """Whether a decoding worker could read what this prefill worker or encoder makes."""
     pool = source.state.pool
-    same_model = source.state.fingerprint == decoder.state.fingerprint
+    same_model = read_alike(source.state.fingerprint, decoder.state.fingerprint)
     return same_model and _format(source, pool) == _format(decoder, pool) != ""
 
 

@@ -64,10 +64,15 @@ class Pool:
         self.prefixes = PrefixIndex()
         self._lines: dict[_Line, list[_Waiter]] = {}
         self.queued = 0
+        # When a request last had use for this pool, whether or not it had a worker.
+        self.wanted_at: float | None = None
 
     @property
     def free_slots(self) -> int:
         return sum(worker.free_slots for worker in self._responsive)
+
+    def note_wanted(self) -> None:
+        self.wanted_at = monotonic()
 
     def can_do(self, requirement: Requirement) -> bool:
         return any(map(requirement.fits, self.ready))

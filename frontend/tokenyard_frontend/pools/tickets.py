@@ -37,8 +37,15 @@ class Requirement(NamedTuple):
     # No other worker will do.
     only: Worker | None = None
 
+    def fingerprint_at(self, worker: Worker) -> str:
+        """A prefill worker or an encoder may differ from its partner in how it decodes."""
+        if self.partner is None:
+            return self.fingerprint
+        _, slash, adapter = self.fingerprint.partition("/")
+        return worker.state.fingerprint + slash + adapter
+
     def fits(self, worker: Worker) -> bool:
-        if self.fingerprint not in worker.serves or not self.features <= worker.features:
+        if self.fingerprint_at(worker) not in worker.serves or not self.features <= worker.features:
             return False
         if self.only and worker is not self.only:
             return False
@@ -65,7 +72,7 @@ class Lease(Slot):
         self.link = worker.link
         self.requirement = ticket.requirement
         # The engine's name for the request's adapter, if it has one.
-        self.adapter = worker.serves[ticket.requirement.fingerprint]
+        self.adapter = worker.serves[ticket.requirement.fingerprint_at(worker)]
 
 
 def _no_hits(workers: list[Worker]) -> list[Hit]:

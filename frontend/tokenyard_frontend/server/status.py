@@ -49,6 +49,7 @@ class Status:
                 for name in ("prefill", "encode")
             },
             idle_seconds=self._fleet.idle_seconds(),
+            pool_idle_seconds={name: self._fleet.pool_idle_seconds(name) for name in ("prefill", "encode")},
             asked=self._fleet.asked,
         )
 

@@ -26,6 +26,12 @@ def unsupported(message: str, param: str = "") -> WorkerError:
     return WorkerError(StatusCode.UNIMPLEMENTED, message, param)
 
 
+def require_model(own: str, expected: str) -> None:
+    """An engine may have restarted with another model since the frontend last heard of it."""
+    if expected and expected != own:
+        raise WorkerError(StatusCode.UNAVAILABLE, "The worker has another model now.")
+
+
 def unique_id(name: str) -> str:
     return f"{name}-{next(_serials)}"
 
@@ -94,6 +100,9 @@ async def job_for_start(engine: Engine, start: Start) -> Job:
     )
     job.sent, job.chat_request, job.traceparent = list(start.sent), start.chat_request, start.traceparent
     check_vocabulary(engine, job.sent, "sent")
+    if start.final_only and start.progress:
+        # The link gathers the deltas. Parsers still have to see the whole answer at once.
+        job.final_only = job.progress = bool(start.chat_request)
     if start.native_sampling:
         if not engine.capabilities.native_generate:
             raise unsupported("Sampling parameters as JSON need the nativeGenerate capability.")

@@ -17,12 +17,13 @@ from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, Sequ
 from tokenyard_api.stubs.link_pb2_grpc import LinkServicer
 from tokenyard_worker.server.engine import Engine
 from tokenyard_worker.server.host import Context, Host, in_background
-from tokenyard_worker.server.jobs import invalid, job_for_start, unsupported
+from tokenyard_worker.server.jobs import invalid, job_for_start, require_model, unsupported
 
 logger = logging.getLogger(__name__)
 _requests = RequestLog("tokenyard_worker.requests")
 # What the outputs of one Step may take. The rest of a message is for the plain tokens.
 OUTPUT_BYTES = MAX_MESSAGE_BYTES * 3 // 4
+_PROGRESS_SECONDS = 1.0
 
 
 class Outbox:
@@ -108,6 +109,47 @@ class Stream:
             del self._call.open[self._number]
 
 
+class GatheringStream(Stream):
+    """The sink of a `Start` with `progress`. After the first output, it holds the rest until `flush`."""
+
+    __slots__ = ("_answered", "_responses", "_tokens")
+
+    def __init__(self, call: "Call", number: int) -> None:
+        super().__init__(call, number)
+        self._answered = False
+        self._tokens: list[int] = []
+        self._responses: list[GenerateResponse] = []
+
+    def token(self, token: int) -> None:
+        if self._answered:
+            self._tokens.append(token)
+        else:
+            self._answered = True
+            super().token(token)
+
+    def respond(self, response: GenerateResponse, parsed: bytes = b"") -> None:
+        self._responses.append(response)
+        if not self._answered or response.outputs.HasField("finish_info"):
+            self._answered = True
+            self.flush(parsed)
+
+    def fail(self, error: WorkerError) -> None:
+        self.flush()
+        super().fail(error)
+
+    def flush(self, parsed: bytes = b"") -> None:
+        if not (self._tokens or self._responses):
+            return
+        # A job has plain tokens only before its one response.
+        gathered = GenerateResponse(outputs=SequenceOutput(token_ids=self._tokens))
+        for response in self._responses:
+            gathered.MergeFrom(response)
+        gathered.outputs.num_tokens = len(gathered.outputs.token_ids)
+        self._tokens.clear()
+        self._responses.clear()
+        super().respond(gathered, parsed)
+
+
 class Call:
     """One `Connect`: a frontend's open streams."""
 
@@ -122,6 +164,7 @@ class Call:
         outbox = self.outbox
         reader = asyncio.create_task(self._read(commands))
         reader.add_done_callback(lambda _: outbox.filled.set())
+        flusher = asyncio.create_task(self._keep_flushing())
         try:
             # A frontend that has sent its last command still gets the rest of its streams.
             while True:
@@ -132,24 +175,34 @@ class Call:
                 else:
                     await outbox.filled.wait()
         finally:
+            flusher.cancel()
             if not (reader.cancel() or reader.cancelled()):
                 reader.exception()  # or it would be logged as forgotten
             self._close()
 
+    async def _keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            for stream in list(self.open.values()):
+                if isinstance(stream, GatheringStream):
+                    stream.flush()
+
     async def _read(self, commands: AsyncIterator[pb.Commands]) -> None:
         async for command in commands:
             for start in command.starts:
-                await self._start(start)
+                await self._start(start, command.fingerprint)
             if command.starts:
                 _requests.info("Started", request_ids=[start.request.request_id for start in command.starts])
             if aborted := [self.open.pop(number).job_id for number in command.aborts if number in self.open]:
                 await self.engine.abort(aborted)
 
-    async def _start(self, start: pb.Start) -> None:
+    async def _start(self, start: pb.Start, fingerprint: str) -> None:
         if start.stream in self.open:
             raise invalid(f"Stream {start.stream} is already open.")
-        stream = self.open[start.stream] = Stream(self, start.stream)
+        kind = GatheringStream if start.final_only and start.progress else Stream
+        stream = self.open[start.stream] = kind(self, start.stream)
         try:
+            require_model(self.engine.card.fingerprint, fingerprint)
             job = await job_for_start(self.engine, start)
             stream.job_id = job.id
             if len(job.sent) < job.max_tokens:
@@ -190,6 +243,7 @@ class LinkService(LinkServicer):
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> None:
         async with self._host.call(context) as engine, aclosing(engine.embed(request.inputs)) as replies:
+            require_model(engine.card.fingerprint, request.fingerprint)
             if not engine.capabilities.embed_input:
                 raise unsupported("This worker does not take the call Embed.")
             async for reply in replies:
@@ -197,6 +251,7 @@ class LinkService(LinkServicer):
 
     async def Forward(self, request: pb.HttpRequest, context: Context) -> None:
         async with self._host.call(context) as engine, aclosing(engine.forward(request)) as replies:
+            require_model(engine.card.fingerprint, request.fingerprint)
             if request.method == "POST":
                 _requests.info("Started", request_ids=[request.headers.get("x-request-id", "")])
             async for reply in replies:

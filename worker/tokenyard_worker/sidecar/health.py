@@ -7,6 +7,8 @@ container. So pulling the image and backing off between crashes do not count.
 Stalls: a ready engine must show progress, which is a step or an answered probe request. A busy engine
 takes steps, however long its queue. One that takes none is probed, whether it holds work or not,
 since work may also wait for something outside the engine, such as an image or a grammar.
+
+Long before a stall is certain, frontends hear of its first signs, and send their work elsewhere.
 """
 
 from collections.abc import Callable
@@ -19,6 +21,8 @@ from tokenyard_worker.sidecar.engine import Observation
 
 # Seconds without a sign after which the container is taken to have been down. Above any probe period.
 _DOWN_AFTER = 60.0
+# Seconds without an answer, or with work and no step, after which frontends are told.
+_FIRST_SIGN = 3.5
 # A restart changes neither the engine's version nor what the sidecar can read.
 _CURED_BY_RESTART = (Reason.STARTUP_TIMED_OUT, Reason.ENGINE_STALLED)
 
@@ -37,10 +41,11 @@ class Health:
     def __init__(self, startup_timeout: float, stall_timeout: float, clock: Callable[[], float]) -> None:
         self._startup_timeout, self._stall_timeout, self._clock = startup_timeout, stall_timeout, clock
         # Time for what needs no engine step: answering, and being left alone before a probe.
-        self._patience = stall_timeout / 4
+        self._answer_timeout = stall_timeout / 4
         self.seen: Observation | None = None
         self._started: float | None = None
         self._last_sign = self._last_answer = self._last_progress = clock()
+        self._last_idle = clock()
         self._stopping = False
         # Why the previous start was ended, until the next one is ready.
         self._previous_failure = ""
@@ -51,7 +56,18 @@ class Health:
 
     @property
     def wants_probe(self) -> bool:
-        return self.ready and self._clock() - self._last_progress > self._patience
+        overdue = self.ready and self._clock() - self._last_progress > self._answer_timeout
+        return overdue or self.stall == WorkerState.NO_STEPS
+
+    @property
+    def stall(self) -> WorkerState.Stall:
+        if not self.ready:
+            return WorkerState.NONE
+        if self._clock() - self._last_answer > _FIRST_SIGN:
+            return WorkerState.NO_ANSWER
+        if self._last_answer - max(self._last_progress, self._last_idle) > _FIRST_SIGN:
+            return WorkerState.NO_STEPS
+        return WorkerState.NONE
 
     def answered(self, seen: Observation) -> None:
         before = self.seen.activity if self.seen else None
@@ -59,6 +75,8 @@ class Health:
             self._begin_again()
         if not (before and self.ready) or before.steps != seen.activity.steps:
             self._last_progress = self._clock()
+        if not (seen.activity.running or seen.activity.waiting):
+            self._last_idle = self._clock()
         if seen.activity.ready:
             self._previous_failure = ""
         self.seen, self._last_answer = seen, self._clock()
@@ -118,8 +136,9 @@ class Health:
             detail = f"The engine is vLLM {version}, and this sidecar needs {VLLM_VERSION}."
             return Reason.ENGINE_VERSION_MISMATCH, detail
         now = self._clock()
-        if now - self._last_answer > self._patience:
-            return Reason.ENGINE_STALLED, f"The engine server has not answered for {self._patience:g} s."
+        if now - self._last_answer > self._answer_timeout:
+            detail = f"The engine server has not answered for {self._answer_timeout:g} s."
+            return Reason.ENGINE_STALLED, detail
         if now - self._last_progress > self._stall_timeout:
             detail = (
                 f"The engine has taken no step for {self._stall_timeout:g} s, although it was given work."

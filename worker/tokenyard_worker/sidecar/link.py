@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing, suppress
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,9 @@ from tokenyard_api.logs import RequestLog
 from tokenyard_api.pipes import Pipe
 from tokenyard_api.stubs.link_pb2 import CacheChange, Commands, Error, HttpRequest, Start, Step, WorkerState
 from tokenyard_worker import native
+from tokenyard_worker.server.jobs import require_model
 from tokenyard_worker.sidecar import metrics
+from tokenyard_worker.sidecar.credit import Account
 from tokenyard_worker.sidecar.engine import (
     CALL_ERRORS,
     LINK,
@@ -116,8 +119,10 @@ class _Link(grpc.GenericRpcHandler):
             await self._until_handover(connection.accepted())
             # This tells the frontend that it may route here.
             await accept()
-            relay = _StreamRelay(self._worker, connection, write)
-            await self._until_handover(relay.pass_commands(commands), relay.pass_steps())
+            with closing(_StreamRelay(self._worker, connection, write)) as relay:
+                await self._until_handover(
+                    relay.pass_commands(commands), relay.pass_steps(), relay.pass_grants()
+                )
 
     async def _call(self, method: str, request: bytes, context: Context) -> None:
         async with self._admitted(context.abort):
@@ -166,16 +171,34 @@ class _StreamRelay:
     """Both directions of one `Connect` call."""
 
     def __init__(self, worker: Worker, connection: Connection, write: Write) -> None:
-        self._worker, self._connection, self._send = worker, connection, write
-        # Refusals are written between the engine's steps, and gRPC allows one write at a time.
+        self._worker = worker
+        self._connection = connection
+        self._send = write
+        self._grant_changed = asyncio.Event()
+        self._account = Account(lambda _: self._grant_changed.set())
+        # Refusals and grants are written between the engine's steps, and gRPC allows one write at a time.
         self._writing = asyncio.Lock()
 
     async def pass_steps(self) -> None:
         while True:
             await self._write(await self._connection.receive())
 
+    async def pass_grants(self) -> None:
+        while await self._grant_changed.wait():
+            self._grant_changed.clear()
+            async with self._writing:
+                await self._send(Step(grant=self._account.grant).SerializeToString())
+
+    def close(self) -> None:
+        self._worker.credit.close(self._account)
+
     async def pass_commands(self, incoming: AsyncIterator[Commands]) -> None:
         async for commands in incoming:
+            if commands.HasField("demand"):
+                # A copy, because a part of a message keeps all of it in memory.
+                self._worker.credit.report(self._account, copy(commands.demand))
+                if not (commands.starts or commands.aborts):
+                    continue
             self._worker.messages += 1
             refusals = self._remove_refused(commands)
             await self._connection.send(commands)
@@ -195,16 +218,17 @@ class _StreamRelay:
         for index in reversed(range(len(commands.starts))):
             start = commands.starts[index]
             try:
-                self._guard(start)
+                self._guard(start, commands.fingerprint)
             except WorkerError as error:
                 if start.stream not in commands.aborts:
                     refusals.outputs.append(failed_output(start.stream, error))
                 del commands.starts[index]
         return refusals
 
-    def _guard(self, start: Start) -> None:
+    def _guard(self, start: Start, fingerprint: str) -> None:
         state = self._worker.state
         _require_ready(state)
+        require_model(state.fingerprint, fingerprint)
         if start.native_sampling and not state.capabilities.native_generate:
             (native.lower if state.pool == "workers" else native.lower_to_one_token)(start)
         self._worker.cache.mirror.expect(start)

@@ -13,11 +13,15 @@ from contextlib import suppress
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.options import SidecarOptions
-from tokenyard_api.stubs.link_pb2 import WorkerState
+from tokenyard_api.slots import slots_of
+from tokenyard_api.stubs.link_pb2 import AdapterState, WorkerState
 from tokenyard_worker.sidecar import metrics, probe
 from tokenyard_worker.sidecar.adapters import AdapterKeeper
 from tokenyard_worker.sidecar.cache.feed import CacheFeed
+from tokenyard_worker.sidecar.clock import AwakeClock
+from tokenyard_worker.sidecar.credit import Ledger
 from tokenyard_worker.sidecar.engine import CALL_ERRORS, EngineServer, engine_lost, unavailable
+from tokenyard_worker.sidecar.flag_adapters import adapters_from_flags
 from tokenyard_worker.sidecar.health import Health, Verdict
 
 log = logging.getLogger(__name__)
@@ -37,7 +41,9 @@ class Worker:
     def __init__(self, options: SidecarOptions, engine: EngineServer) -> None:
         self.options, self.engine = options, engine
         self._name = options.name or socket.gethostname()
-        self._health = Health(options.startup_timeout, options.stall_timeout, time.monotonic)
+        self._clock = AwakeClock()
+        self._health = Health(options.startup_timeout, options.stall_timeout, self._clock)
+        self.credit = Ledger(lambda: slots_of(self.state), self._clock)
         self._terminating = False
         self._look_now = asyncio.Event()
         self._changed = asyncio.Event()
@@ -49,7 +55,10 @@ class Worker:
         self.pipe_port = 0
         self.cache = CacheFeed(engine.control)
         # These last as long as one instance of the engine does.
-        self._instance, self._duties = "", list[asyncio.Task[None]]()
+        self._instance = ""
+        self._duties: list[asyncio.Task[None]] = []
+        self._ready_since = 0.0
+        self._flag_adapters: list[AdapterState] = []
         self._adapters: AdapterKeeper | None = None
         self._publish()
 
@@ -104,7 +113,10 @@ class Worker:
         while True:
             self._look_now.clear()
             try:
-                self._health.answered(await self.engine.observe())
+                seen = await self.engine.observe()
+                if seen.activity.instance != self._instance:
+                    self._flag_adapters = await adapters_from_flags(self.engine.control, seen.activity)
+                self._health.answered(seen)
             except CALL_ERRORS:
                 if not await probe.listens(self.options.engine):
                     self._health.not_listening()
@@ -120,7 +132,9 @@ class Worker:
             return
         while self._duties:
             self._duties.pop().cancel()
-        self._instance, self._adapters = instance, None
+        self._instance = instance
+        self._adapters = None
+        self._ready_since = time.time()
         if seen and instance:
             self._duties.append(tasks.create_task(self.cache.follow(seen.server.total_kv_blocks)))
             if self.options.adapters:
@@ -129,7 +143,7 @@ class Worker:
 
     async def _keep_probing(self) -> None:
         while True:
-            await asyncio.sleep(min(1.0, self.options.stall_timeout / 10))
+            await asyncio.sleep(min(_POLL_WHEN_READY, self.options.stall_timeout / 10))
             # A look at a frozen engine takes long, and its verdict should not wait for that.
             self._publish()
             if self._health.wants_probe and self.state.phase != WorkerState.DRAINING:
@@ -148,7 +162,9 @@ class Worker:
             self._health.progressed()
 
     def _publish(self) -> None:
-        before, state = self.state, self._current_state()
+        self._clock()
+        before = self.state
+        state = self._current_state()
         if state == before:
             return
         if (state.phase, state.detail) != (before.phase, before.detail):
@@ -179,5 +195,9 @@ class Worker:
             # The limit is for each rank.
             state.max_running = server.max_running_requests * max(1, server.parallelism.data_parallel_size)
             state.pipe_port = self.pipe_port
+            state.grants_credit = True
+            state.stall = self._health.stall
+            state.ready_since = self._ready_since
+            state.adapters.extend(self._flag_adapters)
             state.capabilities.CopyFrom(activity.capabilities)
         return state

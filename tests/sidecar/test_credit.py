@@ -1,0 +1,128 @@
+"""How a worker's slots are shared, with frontends that are only numbers."""
+
+from collections import deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenyard_api.stubs.link_pb2 import Demand, Grant
+from tokenyard_worker.sidecar.credit import Account, Ledger
+
+SLOTS = 10
+
+
+class Frontend:
+    """Its messages take as long as the test likes, in both directions."""
+
+    def __init__(self, ledger, waiting=0, priority=0):
+        self.ledger, self.waiting, self.priority = ledger, waiting, priority
+        self.held, self.started, self.grant = 0, 0, Grant()
+        self.inbox, self.outbox = deque(), deque()
+        self.account = Account(self.inbox.append)
+
+    def read(self):
+        if self.inbox:
+            self.grant = self.inbox.popleft()
+
+    def start(self):
+        more = max(0, min(self.waiting, self.grant.slots - self.held))
+        self.held, self.waiting, self.started = self.held + more, self.waiting - more, self.started + more
+
+    def finish(self):
+        self.held = max(0, self.held - 1)
+
+    def arrive(self):
+        self.waiting += 3
+
+    def write(self):
+        priority = self.priority if self.waiting else 0
+        self.outbox.append(
+            Demand(serial=self.grant.serial, held=self.held, waiting=self.waiting, priority=priority)
+        )
+
+    def deliver(self):
+        if self.outbox:
+            self.ledger.report(self.account, self.outbox.popleft())
+
+
+class Clock:
+    now = 100.0
+
+    def __call__(self):
+        return self.now
+
+
+def settle(*frontends):
+    for _ in range(4):
+        for frontend in frontends:
+            while frontend.inbox:
+                frontend.read()
+            frontend.start()
+            frontend.write()
+            while frontend.outbox:
+                frontend.deliver()
+
+
+def ledger(clock=None):
+    return Ledger(lambda: SLOTS, clock or Clock())
+
+
+ACTIONS = ("read", "start", "finish", "arrive", "write", "deliver")
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(ACTIONS)), min_size=50, max_size=300))
+def test_whatever_the_delays_the_slots_are_never_exceeded_and_none_is_left_unused(moves):
+    shared = ledger()
+    frontends = [Frontend(shared, priority=priority) for priority in (0, 0, -1)]
+    settle(*frontends)
+    for at, action in moves:
+        getattr(frontends[at], action)()
+        assert sum(frontend.held for frontend in frontends) <= SLOTS
+    settle(*frontends)
+    wanted = sum(frontend.held + frontend.waiting for frontend in frontends)
+    assert sum(frontend.held for frontend in frontends) == min(SLOTS, wanted)
+
+
+def test_idle_frontends_have_slots_in_hand_and_a_lone_one_has_them_all():
+    shared = ledger()
+    first, second = Frontend(shared), Frontend(shared)
+    settle(first, second)
+    assert (first.grant.slots, second.grant.slots) == (5, 5)
+    shared.close(second.account)
+    settle(first)
+    assert (first.grant.slots, first.grant.shared) == (SLOTS, False)
+
+
+def test_freed_slots_go_to_the_frontend_with_the_most_urgent_work():
+    shared = ledger()
+    background = Frontend(shared, waiting=100, priority=5)
+    settle(background)
+    urgent = Frontend(shared, waiting=100, priority=-5)
+    for _ in range(SLOTS):
+        settle(background, urgent)
+        background.finish()
+    settle(background, urgent)
+    assert (background.started, urgent.held) == (SLOTS, SLOTS)
+
+
+def test_with_more_frontends_than_slots_each_gets_its_turn():
+    shared = ledger(clock := Clock())
+    frontends = [Frontend(shared, waiting=1000) for _ in range(3 * SLOTS)]
+    for _ in range(8):
+        settle(*frontends)
+        clock.now += 1
+        for frontend in frontends:
+            frontend.held = 0
+    assert all(frontend.started for frontend in frontends)
+
+
+def test_a_frozen_frontend_does_not_keep_its_slots():
+    shared = ledger(clock := Clock())
+    frozen, other = Frontend(shared, waiting=100), Frontend(shared, waiting=100)
+    settle(frozen)
+    settle(other)
+    assert other.held == 0
+    clock.now += 4
+    settle(other)
+    assert other.held == SLOTS
