@@ -3,8 +3,10 @@
 from base64 import b64encode
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from tests.support.simulation import NO_GPU, Simulation, unschedulable
+from tests.support.simulation import LOADING, NO_GPU, READY, Simulation, unschedulable
 
 KEYS = {"apiKeys": {"secret": "keys"}}
 PUBLIC = {"type": "LoadBalancer"}
@@ -22,8 +24,8 @@ def namespace(name):
     return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
 
 
-def serving(settings=None, **spec):
-    cluster = Simulation(settings, **spec)
+def serving(values=None, **spec):
+    cluster = Simulation(values, **spec)
     cluster.secrets["keys"] = secret(alice="sesame")
     assert cluster.settle().condition("Ready")["status"] == "True"
     return cluster
@@ -109,8 +111,63 @@ def test_a_private_model_stays_private_until_the_public_one_has_replaced_it():
     assert cluster.api_rules() == [[namespace("a")]]
 
 
+@pytest.mark.parametrize("private", [{"credentials": KEYS}, {}])
+def test_nothing_opens_while_one_worker_of_the_earlier_model_is_left(private):
+    cluster = serving(workers={"replicas": 2}, **private)
+    cluster.fate["workers"] = LOADING
+    cluster.apply(model="org/public", workers={"replicas": 2}, frontend={"service": PUBLIC})
+    first, second = (pod for pod in cluster.pods.values() if pod["status"] == LOADING)
+
+    first["status"] = READY
+    assert cluster.settle().service()["spec"]["type"] == "ClusterIP"
+    assert [bool(frontend.api_keys) for frontend in cluster.frontends()] == [bool(private)]
+    second["status"] = READY
+    assert cluster.settle().service()["spec"]["type"] == "LoadBalancer"
+    assert [frontend.api_keys for frontend in cluster.frontends()] == [None]
+
+
+def test_a_template_may_take_the_keys_from_another_volume():
+    volume = {"name": "api-keys", "secret": {"secretName": "other"}}
+    cluster = serving(credentials=KEYS, frontend={"podTemplate": {"spec": {"volumes": [volume]}}})
+    assert all("other" in str(pod["spec"]["volumes"]) for pod in cluster.pods_of("frontend").values())
+
+
+SPECS = st.fixed_dictionaries(
+    {},
+    optional={
+        "model": st.just("org/other"),
+        "credentials": st.sampled_from(
+            [KEYS, {"apiKeys": {"secret": "absent"}}, KEYS | {"registries": ["absent"]}]
+        ),
+        "mediaHosts": st.sampled_from([["a.example"], ["b.example"]]),
+        "workers": st.just({"rollout": "Replace"}),
+        "frontend": st.fixed_dictionaries(
+            {},
+            optional={
+                "service": st.just(PUBLIC),
+                "allowedOrigins": st.sampled_from([["*"], ["https://a.example"], ["https://b.example"]]),
+                "podTemplate": st.just({"spec": {"hostNetwork": True}}),
+            },
+        ),
+    },
+)
+FATES = st.dictionaries(st.sampled_from(["workers", "frontend"]), st.just(NO_GPU))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(SPECS, FATES), max_size=5))
+def test_after_any_edits_and_failures_no_frontend_allows_more_than_the_spec(history):
+    cluster = serving()
+    cluster.now = 1000
+    for spec, cluster.fate in history:
+        for frontend in cluster.apply(**spec).frontends():
+            assert frontend.api_keys or "credentials" not in spec
+            assert set(frontend.media_host) <= set(spec.get("mediaHosts", []))
+        assert cluster.service()["spec"]["type"] == "ClusterIP" or "service" in spec["frontend"]
+
+
 @pytest.mark.parametrize(
-    ("settings", "spec", "rules", "admits"),
+    ("values", "spec", "rules", "admits"),
     [
         ({}, {}, OWN_NAMESPACE, "Namespace"),
         ({}, {"credentials": KEYS}, ["everyone"], "Everyone"),
@@ -124,8 +181,8 @@ def test_a_private_model_stays_private_until_the_public_one_has_replaced_it():
         ),
     ],
 )
-def test_a_keyless_api_admits_only_its_own_namespace_unless_told_otherwise(settings, spec, rules, admits):
-    cluster = serving(settings, **spec)
+def test_a_keyless_api_admits_only_its_own_namespace_unless_told_otherwise(values, spec, rules, admits):
+    cluster = serving(values, **spec)
     assert (cluster.api_rules(), cluster.status["admits"]) == (rules, admits)
     assert ("own namespace" in cluster.condition("Ready")["message"]) == (admits == "Namespace")
 

@@ -8,7 +8,7 @@ import yaml
 
 from tests.support.cluster import ROOT
 from tests.support.operator import pull_secret, resource
-from tests.support.operator_node import claim, mock
+from tests.support.operator_node import claim, in_pod, mock
 from tests.support.processes import eventually
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render import pod_template
@@ -48,7 +48,9 @@ def test_the_manuals_recipe_for_rdma_lets_an_engine_lock_memory(node, on_node):
         eventually(lambda: on_node.get("Pod", name)["status"]["phase"] in ("Succeeded", "Failed"), 300, 0.5)
         return node.kubectl("logs", "-n", on_node.namespace, name).strip()
 
-    assert (outcome("plain"), outcome("recipe", **recipe)) == ("refused", "locked")
+    capability_alone = {"name": "engine", "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}
+    assert outcome("not-root", workers=in_pod(containers=[capability_alone])) == "refused"
+    assert outcome("recipe", **recipe) == "locked"
 
 
 def test_on_a_shared_claim_an_engine_writes_only_its_own_folders_and_the_hubs(node, on_node, tmp_path):

@@ -1,8 +1,8 @@
-"""The API's exposure while frontends change: what closes does so at once, and what opens waits."""
+"""The API's exposure during a rollout: what closes does so at once, and what opens waits."""
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.decide.observed import Observed
-from tokenyard_operator.decide.rollout import Rollout
+from tokenyard_operator.decide.rollout import Rollout, WorkersApi
 from tokenyard_operator.render.exposure import Exposure, exposure_of
 from tokenyard_operator.render.names import FRONTEND, Json
 from tokenyard_operator.render.pods import has_safe_defaults
@@ -14,13 +14,17 @@ _SERVICE_TYPES = ("ClusterIP", "NodePort", "LoadBalancer")
 
 
 def expose(
-    resource: InferenceDeployment, settings: Settings, frontend: Rollout, observed: Observed
+    resource: InferenceDeployment,
+    settings: Settings,
+    frontend: Rollout,
+    workers: WorkersApi,
+    observed: Observed,
 ) -> Exposure:
     # An upgrade cuts no client off: a new default reaches the policy together with the pods.
     safe_defaults = frontend.running is None or has_safe_defaults(frontend.running.template)
     wanted = exposure_of(resource, settings, safe_defaults)
     alive = [pod for pod in observed.pods_of(FRONTEND) if pod.alive]
-    if len(frontend.updated(observed)) == len(alive):
+    if len(frontend.updated(observed)) == len(alive) and workers != WorkersApi.BOTH:
         return wanted
     return _narrower(wanted, _current(observed))
 

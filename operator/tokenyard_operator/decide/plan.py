@@ -10,7 +10,7 @@ from tokenyard_operator.decide.notices import notice_for
 from tokenyard_operator.decide.observed import Observed
 from tokenyard_operator.decide.pins import pin_commits
 from tokenyard_operator.decide.revisions import Verdict
-from tokenyard_operator.decide.rollout import Rollout, roll_out
+from tokenyard_operator.decide.rollout import Rollout, WorkersApi, roll_out
 from tokenyard_operator.render import surroundings
 from tokenyard_operator.render.adapters import adapter_list
 from tokenyard_operator.render.config import Pins, config_map
@@ -42,15 +42,12 @@ class Plan(NamedTuple):
 
 def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) -> Plan:
     pools = {name: roll_out(resource, name, settings, observed) for name in resource.spec.pools}
-    serving_old = any(
-        not rollout.proven and (rollout.can_roll_back or any(pod.ready for pod in observed.pods_of(name)))
-        for name, rollout in pools.items()
-    )
-    frontend = roll_out(resource, FRONTEND, settings, observed, keep_api=serving_old)
+    workers_api = _workers_api(list(pools.values()), observed)
+    frontend = roll_out(resource, FRONTEND, settings, observed, workers_api)
     rollouts = {rollout.role: rollout for rollout in (*pools.values(), frontend)}
 
     pins = pin_commits(resource, pools.values(), observed)
-    exposure = expose(resource, settings, frontend, observed)
+    exposure = expose(resource, settings, frontend, workers_api, observed)
     notice = notice_for(pools["workers"], observed)
     templates = [revision.template for rollout in pools.values() for revision in rollout.revisions]
     objects = [
@@ -70,6 +67,14 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
         objects += _preflight(resource, name, settings, rollout, observed)
     nudges = _nudges(resource, pins, notice, observed)
     return Plan(objects, untouched, rollouts, pins, exposure, replicas, _costs(observed), nudges)
+
+
+def _workers_api(pools: list[Rollout], observed: Observed) -> WorkersApi:
+    for pool in pools:
+        serving = pool.can_roll_back or any(pod.ready for pod in observed.pods_of(pool.role))
+        if serving and not pool.proven:
+            return WorkersApi.OLD
+    return WorkersApi.BOTH if any(pool.has_old_api(observed) for pool in pools) else WorkersApi.NEW
 
 
 def _stops_old(rollout: Rollout, observed: Observed) -> bool:

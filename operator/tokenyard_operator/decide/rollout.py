@@ -8,6 +8,7 @@ Frontends that allow more than the spec does are replaced first, whatever holds 
 """
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.decide.diagnosis import diagnose, eviction, rejection
@@ -19,13 +20,21 @@ from tokenyard_operator.render.deployments import replaces
 from tokenyard_operator.render.frontend import key_secret
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role
-from tokenyard_operator.render.restrictions import restricted
+from tokenyard_operator.render.restrictions import restricted, same_callers
 from tokenyard_operator.render.worker import ENGINE
 from tokenyard_operator.settings import Settings
 
 # Seconds for which a replacement may lack room after the old pod's grace period: the scheduler retries.
 _SCHEDULER_PATIENCE = 30
 _REVISIONS_KEPT = 10
+
+
+class WorkersApi(Enum):
+    """How far the workers have followed an edit of the model, its name, its task or its capabilities."""
+
+    OLD = auto()
+    BOTH = auto()
+    NEW = auto()
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,12 @@ class Rollout:
     def proven(self) -> bool:
         return not self.held and self.target is not None and self.target.verdict == Verdict.WORKING
 
+    def has_old_api(self, observed: Observed) -> bool:
+        """Whether a pod that serves another model, or the same one differently, is still there."""
+        inputs = self.target.inputs if self.target else ""
+        old = {revision.id for revision in self.revisions if not same_api(revision.inputs, inputs)}
+        return any(pod.alive and pod.revision in old for pod in observed.pods_of(self.role))
+
     def updated(self, observed: Observed) -> list[Pod]:
         """The pods that run the current spec."""
         wanted = None if self.held or self.target is None else self.target.id
@@ -56,9 +71,12 @@ class Rollout:
 
 
 def roll_out(
-    resource: InferenceDeployment, role: Role, settings: Settings, observed: Observed, keep_api: bool = False
+    resource: InferenceDeployment,
+    role: Role,
+    settings: Settings,
+    observed: Observed,
+    workers: WorkersApi = WorkersApi.NEW,
 ) -> Rollout:
-    """With `keep_api`, a change to the model's API waits, because the workers still serve the old one."""
     pods = observed.pods_of(role)
     stored = sorted(map(Revision.read, observed.find("ControllerRevision", role)), key=lambda r: r.number)
     stored = [_note_success(revision, pods) for revision in stored]
@@ -66,7 +84,7 @@ def roll_out(
     latest = history[-1] if history else None
 
     target, blocker = _choose(resource, role, settings, observed, history)
-    if target and latest and keep_api and not same_api(target.inputs, latest.inputs):
+    if target and latest and _waits_for(workers, target, latest):
         target = None
     stricter = _restrict(resource, settings, observed, history) if role == FRONTEND else None
     held = target is None or (stricter is not None and stricter.id != target.id)
@@ -102,6 +120,13 @@ def roll_out(
         can_roll_back=can_roll_back,
         restricting=stricter is not None,
     )
+
+
+def _waits_for(workers: WorkersApi, target: Revision, latest: Revision) -> bool:
+    """Frontends follow the first new worker. If they would let more callers in, they wait for the last."""
+    if workers == WorkersApi.NEW or same_api(target.inputs, latest.inputs):
+        return False
+    return workers == WorkersApi.OLD or not same_callers(target.template, latest.template)
 
 
 def _note_success(revision: Revision, pods: list[Pod]) -> Revision:
@@ -171,7 +196,9 @@ def _restrict(
     )
     alive = {pod.revision for pod in observed.pods_of(FRONTEND) if pod.alive}
     running = [revision for revision in history if revision.id in alive or revision is history[-1]]
-    if not any(restricted(revision.template, resource, settings, new_keys) for revision in running):
+    # What was rendered from this very spec cannot be improved on, even if `podTemplate` has loosened it.
+    earlier = (revision for revision in running if revision.inputs != inputs_of(resource, FRONTEND))
+    if not any(restricted(revision.template, resource, settings, new_keys) for revision in earlier):
         return None
     base = next((r for r in reversed(running) if r.verdict == Verdict.WORKING), running[-1])
     template = restricted(base.template, resource, settings, new_keys)

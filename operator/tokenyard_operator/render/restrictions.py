@@ -32,7 +32,9 @@ def restricted(
         native_generate=running.native_generate and wanted.native_generate,
     )
     keys, secret = spec.credentials.api_keys, key_secret(template)
-    changes_keys = keys is not None and keys.secret != secret and (new_keys or secret is None)
+    changes_keys = keys is not None and (
+        not running.api_keys or (new_keys and secret not in (None, keys.secret))
+    )
     if options == running and not changes_keys:
         return None
     # The template may be of an earlier release, whose image would not know these flags.
@@ -43,6 +45,12 @@ def restricted(
         frontend["volumeMounts"] = key_mounts(spec)
         changes["volumes"] = key_volumes(spec)
     return merge(template, {"spec": changes})
+
+
+def same_callers(template: Json, other: Json) -> bool:
+    """Whether two frontend templates let in the same keys and web origins."""
+    origins = {options and options.allowed_origin for options in map(_options_of, (template, other))}
+    return key_secret(template) == key_secret(other) and len(origins) == 1
 
 
 def _options_of(template: Json) -> FrontendOptions | None:
