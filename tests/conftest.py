@@ -13,6 +13,8 @@ pytest_plugins = [
     "tests.support.frontends",
     "tests.support.vllm_serve",
     "tests.support.pools",
+    "tests.support.tiny_models",
+    "tests.support.gpu_runner",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,3 +90,15 @@ def test_lost_removals_cannot_grow_it_and_a_new_engine_empties_it():
     assert keys(latest) < held(mirror) and len(held(mirror)) == 40 * 16 // prefixes.STRIDE
     mirror.reset(capacity=40)
     assert not held(mirror)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "chunked_local_attention"])
+def test_of_a_hybrid_model_the_full_attention_is_followed(kind):
+    """The other layers come first, and drop their blocks as a prompt goes on."""
+    mirror = Mirror()
+    for group in range(3):
+        mirror.apply(stored(PROMPT, group_idx=group, kv_cache_spec_kind=kind))
+    mirror.apply(stored(PROMPT, group_idx=3, kv_cache_spec_kind="full_attention"))
+    for group in range(3):
+        mirror.apply(event("BlockRemoved", block_hashes=names(PROMPT, 16)[:-1], group_idx=group))
+    assert held(mirror) == keys(PROMPT)

@@ -79,7 +79,7 @@ def test_flags_override_the_files(tmp_path):
 
 
 def test_a_hub_model_is_found_by_branch_or_by_pinned_commit(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     repository = tmp_path / "models--org--name"
     for commit in ("aa", "bb"):
         write_model(repository / "snapshots" / commit)

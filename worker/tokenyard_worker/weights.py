@@ -77,7 +77,8 @@ def _samples(descriptor: int, size: int) -> list[tuple[int, int]]:
             tensors = json.loads(os.pread(descriptor, data - 8, 8))
             tensors.pop("__metadata__", None)
             spans = sorted(tensor["data_offsets"] for tensor in tensors.values())
-            return [(0, data), *(s for start, end in spans for s in _within(data + start, data + end))]
+            if spans[0][0] == 0 and data + spans[-1][1] == size:
+                return [(0, data), *(s for start, end in spans for s in _within(data + start, data + end))]
     return [s for part in range(_PARTS) for s in _within(size * part // _PARTS, size * (part + 1) // _PARTS)]
 
 

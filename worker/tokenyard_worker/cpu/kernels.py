@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 F = TypeVar("F", bound=Callable[..., Any])
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -40,6 +40,16 @@ def get_scheduler_metadata(*_: object) -> None:
 @kernel
 def gelu_quick(out: Tensor, x: Tensor) -> None:
     torch.mul(x, torch.sigmoid(1.702 * x), out=out)
+
+
+@kernel
+def gelu_new(out: Tensor, x: Tensor) -> None:
+    out.copy_(gelu(x, approximate="tanh"))
+
+
+@kernel
+def gelu_fast(out: Tensor, x: Tensor) -> None:
+    gelu_new(out, x)
 
 
 # Batch preparation
@@ -132,8 +142,10 @@ def get_prompt_logprobs_token_ids_cpu(
 @kernel
 def post_update_cpu(
     reqs: Tensor, computed: Tensor, last_sampled: Tensor, counts: Tensor | None, sampled: Tensor,
-    num_sampled: Tensor, num_rejected: Tensor, starts: Tensor, history: Tensor, total_len: Tensor,
+    num_sampled: Tensor, num_rejected: Tensor, starts: Tensor | None, history: Tensor, total_len: Tensor,
 ) -> None:  # fmt: skip
+    if starts is None:  # An earlier pipeline stage has counted its tokens already.
+        starts = torch.zeros(len(reqs) + 1, dtype=torch.int32)
     for row, req, lo, hi in spans(starts, reqs):
         if req < 0:
             continue
@@ -166,7 +178,6 @@ def cpu_attention_with_kv_cache(
     scale: float, causal: bool, alibi: Tensor | None, window: int, table: Tensor, softcap: float,
     _metadata: None, sinks: Tensor | None, *_: object,
 ) -> None:  # fmt: skip
-    assert alibi is None and sinks is None and not softcap, "unsupported attention variant"
     for row, length, lo, hi in spans(starts, seq_lens):
         blocks = table[row, : -(-length // keys.shape[2])]
         k, v = (cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length] for cache in (keys, values))
@@ -175,8 +186,54 @@ def cpu_attention_with_kv_cache(
         if window > 0:
             visible &= behind.abs() < window
         q = query[lo:hi].transpose(0, 1)[None]
-        result = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        if alibi is None and sinks is None and not softcap:
+            result = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        else:
+            k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+            scores = (q @ k.transpose(2, 3)).float() * scale
+            result = _attention_weights(scores, behind, visible, alibi, softcap, sinks).to(v.dtype) @ v
         out[lo:hi] = result[0].transpose(0, 1)
+
+
+def _attention_weights(
+    scores: Tensor, behind: Tensor, visible: Tensor,
+    alibi: Tensor | None, softcap: float, sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """For the variants that PyTorch's attention lacks. `scores` is [1, head, query, key]."""
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi is not None:
+        scores = scores - alibi[:, None, None] * behind.abs()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1)
+    # A sink takes its share of the attention, and has no value.
+    sink_scores = sinks.float()[None, :, None, None].expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]
+
+
+# Mixture of experts. Weights are [expert, output, input], and stay as the checkpoint has them.
+
+
+@kernel
+def prepack_moe_weight(weight: Tensor, out: Tensor, _isa: str) -> None:
+    out.copy_(weight)
+
+
+@kernel
+def cpu_fused_moe(
+    out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None,
+    down_bias: Tensor | None, shares: Tensor, chosen: Tensor, weighted: bool, activation: str, _isa: str,
+) -> None:  # fmt: skip
+    if activation != "silu" or gate_up_bias is not None or down_bias is not None:
+        raise NotImplementedError("There is a kernel only for experts with SiLU and without biases.")
+    total = torch.zeros_like(x)
+    for expert in range(len(down)):
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = (x[tokens] @ gate_up[expert].T).chunk(2, dim=-1)
+        result = (silu(gate) * up) @ down[expert].T
+        total.index_add_(0, tokens, result if weighted else result * shares[tokens, places, None].to(x.dtype))
+    out.copy_(total)
 
 
 # Sampling

@@ -6,6 +6,12 @@ import msgspec
 
 BlockHash = int | bytes
 
+# These kinds of layer keep a state, or only some of a prompt's blocks.
+_PARTIAL_KINDS = (
+    *("mamba", "sliding_window", "sliding_window_mla", "chunked_local_attention"),
+    *("cross_attention", "encoder_only_attention"),
+)
+
 
 class Event(msgspec.Struct, gc=False):
     # "BlockStored", "BlockRemoved" or "AllBlocksCleared".
@@ -18,7 +24,14 @@ class Event(msgspec.Struct, gc=False):
     lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: int | None = None
+
+    @property
+    def of_full_attention(self) -> bool:
+        """Whether its group of layers keeps every block of a prompt. Only a store says so."""
+        partial = self.kv_cache_spec_kind in _PARTIAL_KINDS or self.kv_cache_spec_sliding_window
+        return self.type == "BlockStored" and not partial
 
     @property
     def salt(self) -> str:

@@ -48,7 +48,7 @@ class Mirror:
         self._holders: dict[int, int] = {}
         self._prompts: deque[Start] = deque(maxlen=_RECENT_PROMPTS)
         self._watchers: dict[int, Changes] = {}
-        # A model with several kinds of attention reports each block once for each. One is followed.
+        # A model with several kinds of layer reports each block once for each. Full attention is followed.
         self._group: int | None = None
 
     def reset(self, capacity: int) -> None:
@@ -73,10 +73,15 @@ class Mirror:
         if event.type == "AllBlocksCleared":
             self._remove(list(self._blocks))
         elif event.medium in (None, "GPU"):
-            if event.type == "BlockStored" and self._group is None and not event.kv_cache_spec_sliding_window:
-                self._group = event.group_idx or 0
-            if (event.group_idx or 0) == self._group:
-                self._store(event) if event.type == "BlockStored" else self._remove(event.block_hashes)
+            group = event.group_idx or 0
+            if self._group is None and event.of_full_attention:
+                self._group = group
+            if group != self._group:
+                return
+            if event.type == "BlockStored":
+                self._store(event)
+            else:
+                self._remove(event.block_hashes)
 
     def _store(self, event: Event) -> None:
         names, block_size = event.block_hashes, event.block_size

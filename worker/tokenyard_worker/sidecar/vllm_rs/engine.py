@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -18,9 +19,9 @@ from tokenyard_api.stubs.control_pb2 import GetModelInfoRequest, GetServerInfoRe
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 from tokenyard_api.stubs.link_pb2 import Activity, Capabilities, ModelCard
-from tokenyard_worker.server.engine import fingerprint
+from tokenyard_worker.identity import Identity
 from tokenyard_worker.sidecar.engine import LINK, Observation, unavailable
-from tokenyard_worker.sidecar.vllm_rs.files import ModelFilesError, read_card
+from tokenyard_worker.sidecar.vllm_rs.files import ModelFilesError, loaded_weights, read_card
 from tokenyard_worker.sidecar.vllm_rs.flags import read_flags
 from tokenyard_worker.sidecar.vllm_rs.samples import add_samples
 from tokenyard_worker.sidecar.vllm_rs.translation import TranslatedConnection, Upstream
@@ -114,7 +115,8 @@ class StockEngine:
         card.served_names.extend([info.served_model_name, *info.served_model_aliases])
         card.max_model_len = server.max_model_len
         await add_samples(card, self._tokenize)
-        card.fingerprint = fingerprint(card, commit)
+        weights = commit or await asyncio.to_thread(loaded_weights, Path(model), server.instance_id)
+        card.fingerprint = Identity.of(weights, self._flags).fingerprint(card)
         self._instance, self._commit, self._card = server.instance_id, commit, card
 
     async def _tokenize(self, request: dict[str, Any]) -> list[int] | None:

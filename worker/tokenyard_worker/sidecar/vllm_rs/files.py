@@ -2,10 +2,14 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants, try_to_load_from_cache
+
 from tokenyard_api.stubs.link_pb2 import ModelCard
+from tokenyard_worker.weights import model_digest, model_files
 
 _SAMPLING_DEFAULTS = (
     "temperature",
@@ -33,18 +37,15 @@ class ModelFilesError(Exception):
     pass
 
 
-def _find_folder(model: str, revision: str) -> Path:
+def _find_folder(model: str, revision: str, file: str) -> Path:
     """A local folder, or a snapshot in the Hugging Face cache, which is only read."""
     if os.path.isdir(model):
         return Path(model)
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    repository = cache / f"models--{model.replace('/', '--')}"
-    reference = repository / "refs" / revision
-    snapshot = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    if not snapshot.is_dir():
+    found = None if model.startswith("/") else try_to_load_from_cache(model, file, revision=revision)
+    if not isinstance(found, str):
+        cache = constants.HF_HUB_CACHE
         raise ModelFilesError(f"{model} is no folder that it can see, and is not in {cache} at {revision}")
-    return snapshot
+    return Path(found).parent
 
 
 def read_card(model: str, revision: str | None, flags: dict[str, Any]) -> tuple[ModelCard, str]:
@@ -57,8 +58,10 @@ def read_card(model: str, revision: str | None, flags: dict[str, Any]) -> tuple[
 
 
 def _read_card(model: str, revision: str, flags: dict[str, Any]) -> tuple[ModelCard, str]:
-    folder = _find_folder(model, revision)
-    tokenizer = _find_folder(flags.get("tokenizer", model), flags.get("tokenizer_revision", revision))
+    folder = _find_folder(model, revision, "config.json")
+    tokenizer = _find_folder(
+        flags.get("tokenizer", model), flags.get("tokenizer_revision", revision), "tokenizer.json"
+    )
     tokenizer_config = _optional_json(tokenizer / "tokenizer_config.json")
     variables = _special_tokens(_optional_json(tokenizer / "special_tokens_map.json") | tokenizer_config)
     overrides = flags.get("override_generation_config", {})
@@ -76,6 +79,23 @@ def _read_card(model: str, revision: str, flags: dict[str, Any]) -> tuple[ModelC
         server_settings=_encode(settings | {"override_max_tokens": overrides.get("max_new_tokens")}),
     )
     return card, "" if os.path.isdir(model) else folder.name
+
+
+def loaded_weights(model: Path, instance: str) -> str:
+    """The digest of the files that this instance of the engine has loaded from a path.
+
+    vLLM names an instance for the time at which it began to load. What it read of files that have changed
+    since then cannot be known, so it then matches no other engine.
+    """
+    name = instance.partition("_")[0]
+    began = int(name) if name.isdecimal() else time.time_ns()
+    try:
+        digest = model_digest(model)
+        paths = [model, *model_files(model)]
+        changed = max(max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) for path in paths)
+    except OSError as error:
+        raise ModelFilesError(f"{type(error).__name__}: {error}") from error
+    return digest if changed < began else f"unknown to all but {instance}"
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,31 @@
+"""vLLM's CPU worker, which refuses at the start a model that needs a kernel that this plugin lacks."""
+
+from typing import Any
+
+from vllm.platforms import current_platform
+from vllm.v1.worker.cpu.warmup import warmup_kernels
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
+    def load_model(self, **options: Any) -> None:
+        try:
+            super().load_model(**options)
+        except (AttributeError, NotImplementedError) as error:
+            # Some layers look their kernel up as they are made.
+            if isinstance(error, NotImplementedError) or "_OpNamespace" in str(error):
+                raise self._refusal(error) from error
+            raise
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Runs a few made-up requests. Otherwise the first real one would kill the engine."""
+        if current_platform.uses_standalone_cpu_model_runner():
+            try:
+                warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+            except Exception as error:
+                raise self._refusal(error) from error
+        return super().compile_or_warm_up_model()
+
+    def _refusal(self, error: Exception) -> RuntimeError:
+        """`tokenyard_api.failures` knows these words."""
+        return RuntimeError(f"{self.model_config.architecture} cannot run with gpus: 0. {error}")
