@@ -70,3 +70,9 @@ def test_a_gap_between_polls_counts_as_unknown_load():
     pool = Pool(8, min=1)
     pool.now += 700
     assert (pool.after(590), pool.after(20)) == (8, 1)
+
+
+def test_an_encode_pool_is_idle_under_text_alone():
+    answers = {"a": FrontendReport(running=3, asked=True, pool_idle_seconds={"encode": 700})}
+    load = load_of("encode", answers, Observed(0, Polled({}, {}, {}, {})))
+    assert Pool(1).after(700, idle=load.idle_seconds) == 0

@@ -29,7 +29,7 @@ class Load(NamedTuple):
     requests: int
     # Whether there may be more than the frontends that answered have told.
     partial: bool
-    # Since the last request for any pool.
+    # Since the last request for this pool.
     idle_seconds: float
 
 
@@ -39,7 +39,7 @@ def load_of(pool: PoolName, answers: Mapping[str, FrontendReport], observed: Obs
     return Load(
         sum(r.running + r.queued if pool == "workers" else r.legs.get(pool, 0) for r in heard),
         not answers or not answers.keys() >= set(serving),
-        min((report.idle_seconds for report in heard if report.asked), default=float("inf")),
+        min((r.pool_idle_seconds.get(pool, r.idle_seconds) for r in heard if r.asked), default=float("inf")),
     )
 
 
