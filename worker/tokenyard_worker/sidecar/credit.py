@@ -45,8 +45,10 @@ class Ledger:
         self._slots = slots
         self._clock = clock
         self._accounts: dict[Account, None] = {}
+        self._balanced_at = 0.0
 
     def report(self, account: Account, demand: Demand) -> None:
+        is_news = account not in self._accounts or demand != account.demand
         self._accounts[account] = None
         account.demand = demand
         account.heard_at = self._clock()
@@ -54,7 +56,8 @@ class Ledger:
             account.served_in = account.heard_at // _TURN
         if demand.serial == account.grant.serial:
             account.claimed = max(account.grant.slots, demand.held)
-        self._balance()
+        if is_news or account.heard_at - self._balanced_at >= _TURN:
+            self._balance()
 
     def close(self, account: Account) -> None:
         if account in self._accounts:
@@ -62,6 +65,7 @@ class Ledger:
             self._balance()
 
     def _balance(self) -> None:
+        self._balanced_at = self._clock()
         total = self._slots()
         newest = max((account.heard_at for account in self._accounts), default=0.0)
         live = [account for account in self._accounts if newest - account.heard_at < _SILENCE]
