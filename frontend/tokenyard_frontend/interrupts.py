@@ -14,6 +14,10 @@ class Interruptible:
         self._task: asyncio.Task[Any] | None = None
         self._error: Exception | None = None
 
+    @property
+    def interrupted(self) -> bool:
+        return self._error is not None
+
     def interrupt(self, error: Exception) -> None:
         """Only the first error counts. Before the block has begun, it is raised at the start."""
         if self._error is None:

@@ -1,5 +1,6 @@
 """Generating one sequence. Its journal has its token ids, so any worker of its model can continue it."""
 
+import asyncio
 from functools import partial
 
 from google.protobuf.struct_pb2 import Struct
@@ -40,7 +41,7 @@ class Template:
 class Generation:
     """One sequence, as a piece of work."""
 
-    __slots__ = ("_max_tokens", "_prompt", "_sibling", "_sink", "_template", "_used_prompt", "journal")
+    __slots__ = ("_abandoned", "_max_tokens", "_prompt", "_sibling", "_sink", "_template", "journal")
 
     def __init__(
         self, template: Template, prompt: bytes, max_tokens: int, sibling: int, journal: Journal, sink: Sink
@@ -52,8 +53,8 @@ class Generation:
         self._sibling = sibling
         self._sink = sink
         self.journal = journal
-        # Whether a worker has taken the prompt, and has not failed it since.
-        self._used_prompt = False
+        # Whether its client left while a worker had it. The prompt then counts, even without output.
+        self._abandoned = False
 
     @property
     def done(self) -> bool:
@@ -62,7 +63,7 @@ class Generation:
     @property
     def usage(self) -> Usage:
         output = len(self.journal.tokens)
-        if self._sibling or not (output or self._used_prompt):
+        if self._sibling or not (output or self._abandoned):
             return Usage(output=output)
         return Usage(self._prompt_tokens, min(self.journal.cached_tokens, self._prompt_tokens), output)
 
@@ -136,11 +137,10 @@ class Generation:
         describe = partial(self._describe, lease.adapter, blocks)
         size = template.size + len(self._prompt)
         timed = not template.start.final_only
-        self._used_prompt = True
         try:
             await lease.link.generate(Stream(describe, size, self.journal, self._sink, lease, timed))
-        except WorkerError:
-            self._used_prompt = False
+        except asyncio.CancelledError:
+            self._abandoned = not lease.interrupted
             raise
 
     def _describe(self, adapter: str, blocks: Struct | None, start: Start) -> None:
