@@ -85,6 +85,11 @@ class ApiError(Exception):
         self.status, self.message, self.param = status, message, param
         self.final = final
 
+    @property
+    def type(self) -> str:
+        return _TYPES.get(self.status, _TYPES[500 if self.status >= 500 else 400])
+
     def body(self) -> dict[str, object]:
-        kind = _TYPES.get(self.status, _TYPES[500 if self.status >= 500 else 400])
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.status}}
+        return {
+            "error": {"message": self.message, "type": self.type, "param": self.param, "code": self.status}
+        }

@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Collection
 from time import monotonic
 
 import uvloop
@@ -13,34 +14,29 @@ from aiohttp import web
 from tokenyard_api import heap, logs
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_frontend.dialects.embeddings.inputs import sample_input_ids
-from tokenyard_frontend.dialects.prompts import sample_ids
+from tokenyard_frontend import metrics
+from tokenyard_frontend.admission.keys import Keys
+from tokenyard_frontend.dialects.endpoints import served_paths
+from tokenyard_frontend.dialects.samples import sample_ids
+from tokenyard_frontend.memory import MemoryBudget
 from tokenyard_frontend.models.library import Library
-from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.server.api import Api
-from tokenyard_frontend.server.keys import Keys
+from tokenyard_frontend.server.connections import Server
 from tokenyard_frontend.server.status import Status
 
 log = logging.getLogger("tokenyard_frontend")
 
 _QUIET_SECONDS = 1
-
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
-
-
-def tokenize_sample(model: Model, body: dict[str, object]) -> list[int]:
-    return sample_input_ids(model, body) if "input" in body else sample_ids(model, body)
+# How long a thread may keep the event loop waiting for Python's lock. The default is 5 ms.
+_SWITCH_SECONDS = 0.0005
 
 
-async def listen(handler: Handler, options: FrontendOptions, port: int) -> web.ServerRunner:
-    server = web.Server(
-        handler, handler_cancellation=True, keepalive_timeout=options.keep_alive, access_log=None
-    )
+async def listen(server: web.Server, host: str | None, port: int) -> web.ServerRunner:
     runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, options.host, port, backlog=4096).start()
+        await web.TCPSite(runner, host, port, backlog=4096).start()
     except OSError as error:
         raise SystemExit(f"Cannot listen on port {port}: {error.strerror}") from None
     return runner
@@ -50,27 +46,41 @@ async def serve(options: FrontendOptions) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    fleet = Fleet(options, Library(None if options.use_vllm_tokenizer else tokenize_sample))
+    fleet = Fleet(options, Library(None if options.use_vllm_tokenizer else sample_ids))
     keys = Keys(options.api_keys) if options.api_keys else None
-    api = Api(options, fleet, keys)
-    api_runner = await listen(api.handle, options, options.port)
-    status_runner = await listen(Status(options, fleet, api).handle, options, options.status_port)
+    budget = MemoryBudget(options.memory_budget)
+    metrics.MEMORY_BUDGET.set(budget.limit)
+    metrics.RESERVED_MEMORY.set_function(lambda: budget.limit - budget.free)
+
+    def start_series(callers: Collection[str]) -> None:
+        metrics.start_at_zero(served_paths(options), callers)
+
+    start_series(keys.callers if keys else [""])
+    api = Api(options, fleet, keys, budget)
+    server = Server(api.handle, options, budget)
+    status_server = web.Server(Status(options, fleet, api).handle, access_log=None)
+    api_runner = await listen(server, options.host, options.port)
+    status_runner = await listen(status_server, options.host, options.status_port)
     log.info("Listening", extra={"port": options.port, "status_port": options.status_port})
 
+    duties = [fleet.run(), server.watch(), api.keep_streams_alive()]
+    if keys:
+        duties.append(keys.follow(start_series))
     async with asyncio.TaskGroup() as group:
-        duties = [group.create_task(duty) for duty in (fleet.run(), *([keys.follow()] if keys else []))]
+        tasks = [group.create_task(duty) for duty in duties]
         if await signals.get() == signal.SIGTERM:
-            await drain(api, api_runner, options)
+            await drain(api, server, api_runner, options)
         fleet.close(ApiError(503, "The frontend shut down before the reply was complete."))
         await api_runner.cleanup()
         await status_runner.cleanup()
-        for duty in duties:
-            duty.cancel()
+        for task in tasks:
+            task.cancel()
 
 
-async def drain(api: Api, runner: web.ServerRunner, options: FrontendOptions) -> None:
+async def drain(api: Api, server: Server, runner: web.ServerRunner, options: FrontendOptions) -> None:
     log.info("Draining", extra={"requests": api.open_requests})
-    api.draining, deadline = True, monotonic() + options.drain_timeout
+    api.draining = True
+    deadline = monotonic() + options.drain_timeout
     # The Service goes on sending connections until every node has heard that this pod is leaving.
     await asyncio.sleep(options.drain_delay)
     for site in runner.sites:
@@ -79,7 +89,8 @@ async def drain(api: Api, runner: web.ServerRunner, options: FrontendOptions) ->
     quiet_since = monotonic()
     while monotonic() < min(quiet_since + _QUIET_SECONDS, deadline):
         await asyncio.sleep(0.1)
-        quiet_since = monotonic() if api.open_requests else quiet_since
+        if api.open_requests or server.has_unsent_replies:
+            quiet_since = monotonic()
 
 
 def main() -> None:
@@ -91,6 +102,7 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     heap.keep_small()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     uvloop.run(serve(options))
 
 

@@ -1,16 +1,21 @@
 """The frontend's Prometheus metrics. Every label has a bounded set of values."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram, disable_created_metrics
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from tokenyard_api import logs
+
 _SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_USUAL_STATUSES = (200, 400, 429, 499, 500, 503)
+# Each caller has about 50 series of requests.
+_MOST_CALLERS_AT_ZERO = 100
 
 
 class BulkHistogram(Collector):
@@ -30,6 +35,27 @@ class BulkHistogram(Collector):
         bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
         buckets = list(zip(bounds, accumulate(self._counts), strict=True))
         yield HistogramMetricFamily(self._name, self._documentation, buckets=buckets, sum_value=self._sum)
+
+
+class _DroppedLogLines(Collector):
+    """The count that `logs` keeps."""
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        documentation = "Log lines that were dropped because nobody read standard error."
+        yield CounterMetricFamily("tokenyard_dropped_log_lines", documentation, logs.dropped_lines())
+
+
+def start_at_zero(routes: Collection[str], callers: Collection[str]) -> None:
+    """Prometheus sees no increase in a series that begins with its first count."""
+    for route in routes:
+        series(DURATION, route)
+        series(REQUESTS, route, 401, "")
+        for caller in callers if len(callers) <= _MOST_CALLERS_AT_ZERO else ():
+            for status in _USUAL_STATUSES:
+                series(REQUESTS, route, status, caller)
+    for caller in callers:
+        for counter in (PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS):
+            series(counter, caller)
 
 
 @cache
@@ -68,3 +94,8 @@ RUNNING = Gauge("tokenyard_running_requests", "Requests at a worker. Each choice
 QUEUED = Gauge("tokenyard_queued_requests", "Requests that wait for a worker. Each choice counts.")
 KNOWN_PREFIXES = Gauge("tokenyard_known_prefixes", "Prefixes, 64 tokens apart, that a worker has cached.")
 READY_WORKERS = Gauge("tokenyard_ready_workers", "Workers that this frontend routes to.")
+RESERVED_MEMORY = Gauge(
+    "tokenyard_reserved_memory_bytes", "What requests and unread replies take of the budget."
+)
+MEMORY_BUDGET = Gauge("tokenyard_memory_budget_bytes", "What they may take.")
+REGISTRY.register(_DroppedLogLines())

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from msgspec import Struct
+import msgspec
 
 from tokenyard_frontend.media.images import Image
+from tokenyard_frontend.memory import Reservation, unlimited
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class Request(msgspec.Struct, frozen=True, kw_only=True):
     """A request that has been read and has passed the limits. Nothing in it depends on a model."""
 
     id: str
@@ -20,7 +21,7 @@ class Request(Struct, frozen=True, kw_only=True):
     caller: str = ""
     # Those that a worker may see, by their lower-case names.
     headers: Mapping[str, str] = {}
-    # The body, as JSON and parsed.
+    # The body as the client sent it, and parsed, with its images in place and its caller's `cache_salt`.
     raw: bytes
     body: dict[str, Any]
     images: list[Image] = []
@@ -29,6 +30,13 @@ class Request(Struct, frozen=True, kw_only=True):
     choices: int = 1
     # Of the frontend's own span, if it makes one.
     traceparent: str = ""
+    # Its share of the memory budget. Whatever keeps something for it makes this grow.
+    memory: Reservation = msgspec.field(default_factory=unlimited)
+
+    @property
+    def size(self) -> int:
+        """Of its body, with the images that were fetched."""
+        return max(len(self.raw), sum(len(image.url) for image in self.images))
 
     @property
     def model(self) -> str | None:
@@ -49,7 +57,8 @@ class Record:
     """What the log line, the metrics and the span say about a request. It is filled in as that goes on."""
 
     began: float = field(default_factory=monotonic)
-    # The name under which it was served, and the last worker that had it.
+    # The name that it asked for, the one under which it was served, and the last worker that had it.
+    asked_model: str | None = None
     model: str = ""
     worker: str = ""
     # Spent waiting until it first had a worker.

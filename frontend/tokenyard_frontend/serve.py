@@ -7,7 +7,7 @@ coroutines wake only at a start, an end or a failure. If the client hangs up, th
 from contextlib import closing
 
 from tokenyard_api.errors import WorkerError
-from tokenyard_frontend.dialects import routes
+from tokenyard_frontend.dialects import planning
 from tokenyard_frontend.dialects.replies import Body, Events
 from tokenyard_frontend.execution.attempts import Attempts
 from tokenyard_frontend.execution.run import Run
@@ -22,16 +22,16 @@ async def serve(request: Request, events: Events, record: Record, fleet: Fleet) 
         while True:
             target = fleet.find(request)
             if target is None:
-                routes.check(request)  # a request that no model could answer wakes no worker
+                planning.check(request)  # a request that no model could answer wakes no worker
                 target = await fleet.wait_for_worker(request, record)
             record.model = target.model.names[0]
             fleet.quarantine.check(request, target.model.fingerprint)
 
-            with closing(await routes.plan(request, target.model, target.capabilities, events)) as reply:
+            with closing(await planning.plan(request, target.model, target.capabilities, events)) as reply:
                 run = Run(request, target.requirement, seat, fleet, record, lambda: events.begun)
                 try:
                     if await run.all_at_once(execute, reply.work):
-                        return await reply.finish()
+                        return reply.finish()
                 finally:
                     record.usage = total_usage(reply.work)
 

@@ -12,7 +12,7 @@ from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 from tokenyard_api.stubs.link_pb2 import DescribeRequest, Start
 from tokenyard_api.stubs.link_pb2_grpc import LinkStub
-from tokenyard_frontend.dialects.prompts import sample_ids
+from tokenyard_frontend.dialects.samples import sample_ids
 from tokenyard_frontend.models.library import Library
 
 

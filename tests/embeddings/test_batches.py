@@ -7,7 +7,9 @@ import pytest
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs import link_pb2 as pb
-from tokenyard_frontend.dialects.embeddings.inputs import make_inputs, read_request, sample_input_ids
+from tokenyard_frontend.dialects.embeddings.inputs import EmbeddingRequest, make_inputs
+from tokenyard_frontend.dialects.samples import sample_ids
+from tokenyard_frontend.memory import unlimited
 from tokenyard_frontend.models.library import Library
 from tokenyard_frontend.workers.batches import Batcher
 from tokenyard_worker.mock.model import Model
@@ -89,8 +91,8 @@ async def test_what_a_call_leaves_out_can_be_tried_again():
 
 def sent(texts, **card):
     card = {"tokenizer": Model().tokenizer_json.encode(), "max_model_len": 100} | card
-    model = Library(sample_input_ids).load(pb.ModelCard(**card))
-    inputs = make_inputs(model, read_request({"input": texts}))
+    model = Library(sample_ids).load(pb.ModelCard(**card))
+    inputs = make_inputs(model, EmbeddingRequest(input=texts), unlimited())
     return [given.text.text or bytes(given.token_ids.ids[:]) for given in inputs]
 
 

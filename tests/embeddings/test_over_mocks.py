@@ -68,7 +68,7 @@ def test_the_openai_client_gets_shorter_vectors_and_its_tokens_are_counted(front
     ("given", "more", "param", "cause"),
     [
         ([], {}, "input", "empty"),
-        ("", {}, "input", "empty"),
+        # The mock's tokenizer adds no special tokens.
         (["a", ""], {}, "input[1]", "empty"),
         ([[1], []], {}, "input[1]", "empty"),
         (["a", "b", "c" * 101], {}, "input[2]", "maximum context length is 100"),
@@ -77,7 +77,7 @@ def test_the_openai_client_gets_shorter_vectors_and_its_tokens_are_counted(front
         ([[1], [1, -1]], {}, "input[1][1]", ">= 0"),
         (["a", [1]], {}, "input", "input[1] is not of the same kind"),
         (["a", None], {}, "input[1]", "null"),
-        (["a"] * 1025, {}, "input", "more than 1024"),
+        (["a"] * 16_385, {}, "input", "more than 16384"),
         ("a", {"dimensions": 0}, "dimensions", ">= 1"),
         ("a", {"dimensions": 65}, "dimensions", "has 64"),
         ("a", {"truncate_prompt_tokens": 101}, "truncate_prompt_tokens", "100"),
@@ -88,6 +88,10 @@ def test_bad_input_is_named(frontend, given, more, param, cause):
     status, named, message = refusal(embed(frontend, given, **more))
     assert (status, named) == (400, param)
     assert cause in message
+
+
+def test_a_batch_as_large_as_openais_is_served(frontends):
+    assert len(embed(frontends["tokens"], ["a"] * 2048).json()["data"]) == 2048
 
 
 def test_chat_on_an_embedding_model_names_the_task(frontends):

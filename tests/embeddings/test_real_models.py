@@ -32,6 +32,8 @@ CASES = [
     {"input": ["query: Grüße aus 東京 🙂", "hi", "  ", "[CLS] a [SEP]", "İSTANBUL ﬁ e\u0301"]},
     # The versions of `tokenizers` disagree on these.
     {"input": ["a\u061db", "plain", "a\u166db"]},
+    {"input": ["tide tables", "", "ferry times"]},
+    {"input": ""},
     {"input": [101, 7632, 102]},
     {"input": [[101, 7632, 102], [0], [30521] * 256]},
     {"input": ["one", "two"], "encoding_format": "base64"},
@@ -61,6 +63,7 @@ CASES = [
     {"input": [-1]},
     {"input": ["a", 1]},
     {"input": " ", "add_special_tokens": False},
+    {"input": "", "add_special_tokens": False},
     *({"input": "hi", "dimensions": size} for size in (-1, 0, 385)),
     *({"input": "hi", "truncate_prompt_tokens": limit} for limit in (-2, 0, 257)),
     {"input": "hi", "encoding_format": "hex"},

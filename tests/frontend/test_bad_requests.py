@@ -3,7 +3,6 @@
 import gzip
 import json
 import socket
-from select import select
 
 import pytest
 
@@ -16,6 +15,11 @@ JSON = {"Content-Type": "application/json"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
+def replayed(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "param"),
     [
@@ -25,6 +29,13 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
         (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, 400, "tool_choice"),
         (CHAT, {"messages": HELLO, "model": "other"}, 404, "model"),
         (CHAT, {"messages": HELLO, "model": ["m"]}, 400, "model"),
+        (
+            CHAT,
+            {"messages": [replayed('{"a": "\\ud83d"}')]},
+            400,
+            "messages[0].tool_calls[0].function.arguments",
+        ),
+        (TEXT, {"prompt": "x", "seed": 2**63 - 1, "n": 2}, 400, "seed"),
         (TEXT, {"prompt": []}, 400, "prompt"),
         (TEXT, {"prompt": [[]]}, 400, "prompt"),
         (TEXT, {"prompt": ["a", 1]}, 400, "prompt"),
@@ -73,7 +84,7 @@ def test_the_error_names_the_field(mock_frontend, path, body, status, param):
         (b'{"prompt": "x", "y": %b}' % (b"[" * 128 + b"]" * 128), "nested deeper than 128"),
         (b"[" * 100_000, "nested deeper than 128"),
         (json.dumps({"messages": [{}] * 20_000}).encode(), "more than 16384 entries"),
-        (b"[" + b"[]," * 2_000_000, "opening brackets"),
+        (b"[" + b"[]," * 2_000_000, "strings, lists and objects"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -158,17 +169,19 @@ def test_a_huge_prompt_and_a_client_that_does_not_read_stall_no_other_stream(yar
     eventually(lambda: worker.engine.activity().running == 0)
 
 
-def test_others_are_answered_while_a_huge_prompt_is_tokenized(yard):
-    frontend = yard.frontend(yard.mock_worker("--max-model-len=2000000")).wait_for_workers()
-    # It has one token too many, which only the tokenizer can tell.
-    body, answered = json.dumps({"prompt": "word " * 400_000}).encode(), 0
-    with socket.create_connection(("127.0.0.1", frontend.options.port), timeout=60) as huge:
-        huge.sendall(post_head(len(body)) + body)
-        while not select([huge], [], [], 0)[0]:
-            answered += frontend.client.get("/health").is_success
-        assert b" 400 " in huge.recv(100)
-    # A blocked frontend answers the few that come while it reads the body.
-    assert answered > 30
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [*HELLO, {"role": "function", "name": "now", "content": None}]},
+        {"messages": HELLO, "documents": [{"title": "Tides", "image": "chart.png", "audio": "none"}]},
+        {"messages": [*HELLO, {"role": "assistant", "content": "Hi", "audio": {"id": "1"}}]},
+        {"messages": [replayed('{"face": "\\ud83d\\ude42"}')]},
+    ],
+    ids=["function", "documents", "audio", "surrogates"],
+)
+def test_what_only_looks_wrong_is_answered(mock_frontend, body):
+    reply = mock_frontend.client.post(CHAT, json=body | {"max_tokens": 1})
+    assert reply.status_code == 200, reply.text
 
 
 @pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens"])

@@ -10,6 +10,7 @@ from tests.support.frontends import Yard
 from tests.support.pools import ask, image_part, picture
 
 ADMITTED = "The mock does not serve"
+SIGNED = "/a%2Fb/%7e/c%3a?credential=key%2F2026%2fs3&signature=a%2Bb%3D+c"
 RED = picture("red")
 WRAPPED = "data:image/png;base64," + base64.encodebytes(RED).decode().replace("\n", "\r\n")
 
@@ -17,11 +18,12 @@ WRAPPED = "data:image/png;base64," + base64.encodebytes(RED).decode().replace("\
 class Files(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.hosts.append(self.headers["Host"].partition(":")[0])
+        self.server.paths.append(self.path)
         if self.path == "/slow":
             self.server.done.wait()
             return
         away = f"http://localhost:{self.server.server_port}/red"
-        target = {"/moved": "/red", "/away": away, "/loop": "/loop"}.get(self.path)
+        target = {"/moved": "/red", "/away": away, "/loop": "/loop", "/to-signed": SIGNED}.get(self.path)
         body = {"/red": RED, "/large": RED + bytes(20_000), "/page": b"<html>"}.get(self.path)
         self.send_response(302 if target else 200 if body else 404)
         self.send_header("Location", target or "")
@@ -35,7 +37,7 @@ class Files(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def files():
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
-        server.hosts, server.done = [], threading.Event()
+        server.hosts, server.paths, server.done = [], [], threading.Event()
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.done.set()
@@ -68,6 +70,14 @@ def test_a_url_is_fetched_only_from_a_listed_host_and_within_the_limits(frontend
     assert words in reply.json()["error"]["message"]
     assert reply.status_code == (501 if words == ADMITTED else 400)
     assert set(files.hosts) == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("path", "asked"), [(SIGNED, SIGNED), ("/to-signed", SIGNED), ("/é 1.png#top", "/%C3%A9%201.png")]
+)
+def test_a_url_is_fetched_byte_for_byte(frontend, files, path, asked):
+    ask(frontend, image_part(f"http://127.0.0.1:{files.server_port}{path}"))
+    assert files.paths[-1] == asked
 
 
 def embeds(**fields):

@@ -165,7 +165,7 @@ def test_models_health_and_version(mock_frontend, client):
     assert mock_frontend.report().workers[0].capabilities.tokenizer == "frontend"
 
 
-def test_a_browser_may_call_from_any_origin(mock_frontend):
+def test_a_preflight_allows_the_headers_that_it_asks_for(mock_frontend):
     asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     reply = mock_frontend.client.options("/v1/completions", headers={"Origin": "http://localhost", **asked})
     assert reply.headers["Access-Control-Allow-Origin"] == "*"

@@ -45,7 +45,9 @@ def until_stop(text, stop_strings, keep):
 def stream(model, body, steps):
     """The chunks that a completion sends when the engine gives these lists of tokens."""
     sent = []
-    reply = CompletionReply(request_of(body | {"stream": True}), SimpleNamespace(send=sent.append), model)
+    reply = CompletionReply(
+        request_of(body | {"stream": True}), SimpleNamespace(send=sent.append), model, None
+    )
     (choice,) = reply.choices
     for number, tokens in enumerate(steps, 1):
         choice.tokens.extend(tokens)

@@ -164,6 +164,10 @@ _CHATS = [
     chat(
         tools=[], reasoning_effort="low", documents=[{"title": "t", "text": "x"}], parallel_tool_calls=False
     ),
+    chat(USER, {"role": "function", "name": "now", "content": None}),
+    chat(USER, {"role": "function", "content": None}),
+    chat(documents=[{"title": "t", "image": "chart.png"}]),
+    chat(documents=[{"title": "t", "image": "chart.png"}], bad_words=["never"]),
     chat(messages=[]),
     chat(messages="Hi"),
     chat({"content": "Hi"}),
@@ -194,6 +198,11 @@ _TEXTS = [
     text(echo=True, logprobs=1, top_k=1, temperature=1),
     text(echo=True, logprobs=1, **STREAM),
     text(logprobs=1, stop="five"),
+    # Long enough to be written in pieces.
+    text("one two " * 150, echo=True, logprobs=0),
+    text("one two " * 150, echo=True, logprobs=0, **STREAM),
+    text("one two " * 150, prompt_logprobs=0),
+    text(" ".join(map(str, range(50_000))), truncate_prompt_tokens=20, return_token_ids=True),
     text([300] * 1020, max_tokens=10),
     text("word " * 1100, truncate_prompt_tokens=5),
     text(""),

@@ -19,7 +19,9 @@ from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import ModelCard, Sample
 from tokenyard_frontend.dialects import requests
-from tokenyard_frontend.dialects.prompts import chat_prompt, sample_ids
+from tokenyard_frontend.dialects.prompts import chat_prompt
+from tokenyard_frontend.dialects.samples import sample_ids
+from tokenyard_frontend.memory import unlimited
 from tokenyard_frontend.models.library import Library
 from tokenyard_frontend.models.text import TextStream
 
@@ -152,7 +154,7 @@ def test_the_templates_of_the_model_families_give_vllms_ids(model_config, templa
             except VLLMValidationError:
                 theirs = None
             try:
-                ours = chat_prompt(model, requests.convert(body, requests.ChatRequest)).ids
+                ours = chat_prompt(model, requests.convert(body, requests.ChatRequest), unlimited()).ids
             except ApiError:
                 ours = None
             rendered += bool(ours)

@@ -1,31 +1,44 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Capabilities
-from tokenyard_frontend.dialects import logprobs, sampling
+from tokenyard_frontend.dialects import logprobs, requests, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
-from tokenyard_frontend.dialects.generated import Json
-from tokenyard_frontend.dialects.prompts import chat_prompt
-from tokenyard_frontend.dialects.replies import Events
-from tokenyard_frontend.dialects.requests import ChatRequest, NamedTool, convert, leave_to_engine
+from tokenyard_frontend.dialects.prompts import chat_prompt, engine_only_argument
+from tokenyard_frontend.dialects.replies import Events, Json
+from tokenyard_frontend.dialects.requests import ChatRequest, NamedTool, convert
 from tokenyard_frontend.dialects.text_reply import TextReply
 from tokenyard_frontend.models import conversation
+from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request
 
 
+def engine_only(body: Json) -> EngineOnly | None:
+    messages = body.get("messages")
+    return (
+        requests.engine_only(body)
+        or engine_only_argument(body.get("chat_template_kwargs"))
+        or conversation.engine_only(messages if isinstance(messages, list) else [])
+    )
+
+
 class ChatReply(TextReply):
+    """Its text comes from the frontend's detokenizer, or from the worker's tool and reasoning parsers."""
+
     id_prefix = "chatcmpl-"
 
     def __init__(self, given: Request, events: Events, model: Model, worker: Capabilities) -> None:
-        leave_to_engine(given.body)
         self.request = request = convert(given.body, ChatRequest)
         super().__init__(given, events, model, request, request.n or 1)
         _check_tool_choice(request, worker)
         self._ask_for_logprobs()
-        self._prompt = prompt = chat_prompt(model, request)
+        self._prompt = prompt = chat_prompt(model, request, given.memory)
+        self.check_size([prompt], request.n or 1)
         field = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
         budget = sampling.token_budget(model, getattr(request, field), prompt.length, field)
 
@@ -71,20 +84,19 @@ class ChatReply(TextReply):
 
     def _about_prompt(self) -> Json:
         return {
-            "prompt_token_ids": self._prompt.ids if self.request.return_token_ids else None,
+            "prompt_token_ids": self._prompt.lazy_ids if self.request.return_token_ids else None,
             "prompt_text": self._prompt.text if self.request.return_prompt_text else None,
         }
 
-    def opening(self) -> list[Json]:
-        def chunks(delta: Json, extra: Json) -> list[Json]:
-            entry = {"delta": delta, "logprobs": None, "finish_reason": None}
-            return [
-                self.head(chunk=True) | {"choices": [{"index": c.index} | entry]} | extra
-                for c in self.choices
-            ]
+    def opening(self, choices: list[Choice]) -> Iterator[Json]:
+        for choice in choices:
+            yield self._opening_chunk(choice, {"role": self._role, "content": ""}) | self._about_prompt()
+        for choice in choices if self._echo else ():
+            yield self._opening_chunk(choice, {"content": self._echo})
 
-        roles = chunks({"role": self._role, "content": ""}, self._about_prompt())
-        return roles + chunks({"content": self._echo}, {}) if self._echo else roles
+    def _opening_chunk(self, choice: Choice, delta: Json) -> Json:
+        entry = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self.head(chunk=True) | {"choices": [entry]}
 
     def in_chunk(self, choice: Choice, piece: Piece) -> Json | None:
         delta = (piece.parsed.get("delta") or {}) if self._parsed else {"content": piece.text}

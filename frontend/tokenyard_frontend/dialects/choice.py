@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from tokenyard_api import prefixes
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import Output
-from tokenyard_frontend.dialects import logprobs
-from tokenyard_frontend.dialects.logprobs import Position
+from tokenyard_frontend.dialects.logprobs import Span
 from tokenyard_frontend.dialects.prompts import Prompt
 from tokenyard_frontend.models.text import TextStream
 from tokenyard_frontend.models.tokenizer import Tokenizer
@@ -24,11 +24,34 @@ class Piece:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Position] = field(default_factory=list)
+    logprobs: list[Span] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     # What the bridge's parsers made of the text, as `Output.parsed` describes it.
     parsed: dict[str, Any] = field(default_factory=dict)
+
+
+class Gathered:
+    """The pieces of a choice that is not streamed."""
+
+    __slots__ = ("_last", "_logprobs", "_texts")
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._logprobs: list[Span] = []
+        self._last = Piece()
+
+    def add(self, piece: Piece) -> None:
+        self._texts.append(piece.text)
+        self._logprobs += piece.logprobs
+        self._last = piece
+
+    def as_one(self, choice: "Choice") -> Piece:
+        last = self._last
+        text = "".join(self._texts)
+        return Piece(
+            text, choice.tokens.tolist(), self._logprobs, last.finish_reason, last.stop_reason, last.parsed
+        )
 
 
 class Choice:
@@ -67,7 +90,7 @@ class Choice:
         self._hand_over = hand_over
         self.journal = Journal()
         self.tokens = self.journal.tokens
-        self.prompt_logprobs: list[Position] | None = None
+        self.prompt_logprobs: Span | None = None
         self.reasoning_tokens = 0
         self.weight_versions: list[dict[str, Any]] | None = None
         # Once set, a token's text goes out between these two, and nothing else is built.
@@ -93,11 +116,10 @@ class Choice:
         first = len(self.tokens) - len(produced.token_ids)
         piece = Piece(token_ids=self.tokens[first:].tolist())
         if output.response.prompt_info.logprobs:
-            self.prompt_logprobs = logprobs.positions(
-                tokenizer, self.prompt.ids, 0, output.response.prompt_info
-            )
+            prompt_ids = prefixes.viewed(self.prompt.packed)
+            self.prompt_logprobs = Span(tokenizer, prompt_ids, 0, output.response.prompt_info)
         if produced.logprobs:
-            piece.logprobs = logprobs.positions(tokenizer, self.tokens, first, produced)
+            piece.logprobs = [Span(tokenizer, self.tokens, first, produced)]
         if produced.HasField("finish_info"):
             self._finish(piece, produced.finish_info)
         if output.parsed:
@@ -124,7 +146,9 @@ class Choice:
             texts.append(stream.feed(token))
             if stream.stopped_by is not None:
                 # The engine ran on past the stop string. Those tokens do not count.
-                del piece.token_ids[count:], piece.logprobs[count:], self.tokens[first + count :]
+                del piece.token_ids[count:], self.tokens[first + count :]
+                for span in piece.logprobs:
+                    span.length = count
                 piece.finish_reason, piece.stop_reason = "stop", stream.stopped_by
                 break
         piece.text = "".join(texts) + (stream.flush() if piece.finish_reason else "")

@@ -2,25 +2,34 @@
 
 from dataclasses import replace
 
+from tokenyard_api import prefixes
 from tokenyard_api.errors import ApiError
-from tokenyard_frontend.dialects import logprobs, sampling
+from tokenyard_api.stubs.link_pb2 import Capabilities
+from tokenyard_frontend.dialects import logprobs, requests, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
-from tokenyard_frontend.dialects.generated import Json
 from tokenyard_frontend.dialects.prompts import completion_prompts
-from tokenyard_frontend.dialects.replies import Events
-from tokenyard_frontend.dialects.requests import CompletionRequest, convert, leave_to_engine
+from tokenyard_frontend.dialects.replies import Events, Json
+from tokenyard_frontend.dialects.requests import CompletionRequest, convert
 from tokenyard_frontend.dialects.text_reply import TextReply
+from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request
 
 _DEFAULT_MAX_TOKENS = 16
 
 
+def engine_only(body: Json) -> EngineOnly | None:
+    if body.get("echo") and body.get("truncate_prompt_tokens") is not None:
+        return EngineOnly("echo", "`echo` with `truncate_prompt_tokens`")
+    return requests.engine_only(body)
+
+
 class CompletionReply(TextReply):
+    """It has `n` choices for each of its prompts."""
+
     id_prefix = "cmpl-"
 
-    def __init__(self, given: Request, events: Events, model: Model) -> None:
-        leave_to_engine(given.body)
+    def __init__(self, given: Request, events: Events, model: Model, worker: Capabilities) -> None:
         self.request = request = convert(given.body, CompletionRequest)
         super().__init__(given, events, model, request, request.n)
         # This only scores the prompt. The engine still generates one token, which the reply leaves out.
@@ -32,10 +41,12 @@ class CompletionReply(TextReply):
         sampling.ask_for_logprobs(self.typed, request, request.logprobs, of_prompt)
         asked = _DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens + self._echo_only
         template = self.text_template()
-        for prompt in completion_prompts(model, request):
+        prompts = completion_prompts(model, request, given.memory)
+        self.check_size(prompts, request.n)
+        for prompt in prompts:
             self.add_text_prompt(template, prompt, sampling.token_budget(model, asked, prompt.length))
-        # For each choice that has begun: where its next token starts, for `text_offset`.
-        self._offsets: dict[int, int] = {}
+        # Of each choice that has begun.
+        self._offsets: dict[int, logprobs.TextOffset] = {}
 
     def head(self, *, chunk: bool) -> Json:
         return self.openai_head("text_completion")
@@ -48,8 +59,10 @@ class CompletionReply(TextReply):
         return self._entry(choice, piece) | {"prompt_logprobs": logprobs.for_prompt(choice.prompt_logprobs)}
 
     def _entry(self, choice: Choice, piece: Piece) -> Json:
-        request, first = self.request, choice.index not in self._offsets
-        offset = self._offsets.setdefault(choice.index, 0)
+        request = self.request
+        first = choice.index not in self._offsets
+        if first:
+            self._offsets[choice.index] = logprobs.TextOffset()
         echoes = first and bool(request.echo)
         shown = self._with_prompt(choice, piece) if echoes else piece
         entry: Json = {"index": choice.index, "text": shown.text, "logprobs": None}
@@ -57,21 +70,22 @@ class CompletionReply(TextReply):
         if request.logprobs is not None:
             unscored = self._first_token(choice) if echoes else None
             most = None if request.logprob_token_ids or request.logprobs == -1 else request.logprobs + 1
-            scored = [position()[:most] for position in shown.logprobs]
-            entry["logprobs"] = logprobs.for_completion(scored, self.name_token, offset, unscored)
-            self._offsets[choice.index] += sum(map(len, entry["logprobs"]["tokens"]))
+            offset = self._offsets[choice.index]
+            entry["logprobs"] = logprobs.for_completion(
+                shown.logprobs, self.name_token, most, offset, unscored
+            )
         if request.return_token_ids:
             entry["token_ids"] = piece.token_ids
         if first and (request.return_token_ids or (echoes and request.stream)):
-            entry["prompt_token_ids"] = choice.prompt.ids
+            entry["prompt_token_ids"] = choice.prompt.lazy_ids
         return entry
 
     def _with_prompt(self, choice: Choice, piece: Piece) -> Piece:
         prompt, answer = choice.prompt, Piece() if self._echo_only else piece
         text = "" if self.request.return_token_ids else prompt.text or self.model.tokenizer.decode(prompt.ids)
-        scored = (choice.prompt_logprobs or [])[1:]
+        scored = [choice.prompt_logprobs] if choice.prompt_logprobs else []
         return replace(piece, text=text + answer.text, logprobs=scored + answer.logprobs)
 
     def _first_token(self, choice: Choice) -> str:
-        token = choice.prompt.ids[0]
+        token = prefixes.viewed(choice.prompt.packed)[0]
         return self.name_token(logprobs.Score(token, 0.0, 0, self.model.tokenizer.decode([token])))

@@ -1,26 +1,38 @@
 """Requests that vLLM's own handlers answer, behind the frontend's keys, limits, queue and routing."""
 
+import re
 from contextlib import suppress
 
 import msgspec
 
 from tokenyard_api import forwarding
+from tokenyard_api.connections import MAX_MESSAGE_BYTES
+from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
-from tokenyard_frontend.dialects import anthropic
+from tokenyard_frontend.dialects import sizes
+from tokenyard_frontend.dialects.errors import read_error
 from tokenyard_frontend.dialects.replies import Body, Events
 from tokenyard_frontend.execution.forward import Forward
+from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request, Usage
 
 # vLLM sends these before the engine has seen the request.
 _OPENINGS = (b"event: response.created\n", b"event: response.in_progress\n")
 _ERRORS = (b'data: {"error"', b"event: error")
+_EVENT_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
+# Only the engine knows a prompt's tokens.
+_BYTES_PER_TOKEN = 4
 
 
 class _Details(msgspec.Struct):
+    """More about a prompt's tokens."""
+
     cached_tokens: int | None = None
 
 
 class _Counts(msgspec.Struct):
+    """A `usage`, by the names of any route."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     input_tokens: int | None = None
@@ -32,16 +44,10 @@ class _Counts(msgspec.Struct):
     input_tokens_details: _Details | None = None
 
 
-class _Error(msgspec.Struct):
-    code: int | None = None
-    type: str = ""
-
-
 class _Payload(msgspec.Struct):
     """The parts of any reply or event that the frontend reads."""
 
     usage: _Counts | None = None
-    error: _Error | None = None
     message: "_Payload | None" = None
     response: "_Payload | None" = None
 
@@ -49,7 +55,9 @@ class _Payload(msgspec.Struct):
 class ForwardedReply:
     """One piece of work, and its sink. Events pass through as they come, and any other reply is gathered."""
 
-    def __init__(self, request: Request, events: Events) -> None:
+    def __init__(self, request: Request, events: Events, model: Model) -> None:
+        prompt_tokens = min(len(request.raw) // _BYTES_PER_TOKEN, model.max_length)
+        sizes.check(request, model, prompt_tokens * sizes.choices_for_each_prompt(request))
         self._request = request
         self._events = events
         self.work = [Forward(request, _message_for(request), self)]
@@ -59,6 +67,7 @@ class ForwardedReply:
         self._adapter = adapter
         self._status = 0
         self._content_type = ""
+        self._error: ApiError | None = None
         self._held: list[bytes] = []
         self.usage = Usage()
 
@@ -69,23 +78,24 @@ class ForwardedReply:
         if reply.body and self._content_type.startswith("text/event-stream"):
             self._take_events(reply.body)
         else:
+            # It is copied once more when it is joined.
+            self._request.memory.grow_in_lumps(2 * len(reply.body))
             self._held.append(reply.body)
         self.usage.prompt = reply.prompt_tokens or self.usage.prompt
         self.usage.cached = reply.cached_tokens or self.usage.cached
         self.usage.output = reply.output_tokens or self.usage.output
         return self._events.begun
 
-    async def finish(self) -> Body:
+    def finish(self) -> Body:
         if self._events.begun:
-            return Body(b"", self._status)
+            return Body(b"", error=self._error)
         content = self._for_client(b"".join(self._held))
         # vLLM sends its stream's head before the engine has seen the request.
-        if content.startswith(_ERRORS):
-            data = _data(content)[0]
-            error = _read(data).error or _Error()
-            return Body(data, error.code or anthropic.STATUSES.get(error.type, 500))
+        if self._error:
+            return Body(_data(content)[0], error=self._error)
+        error = read_error(content, self._status) if self._status >= 400 else None
         _count(content, self.usage)
-        return Body(content, self._status, self._content_type or "application/json")
+        return Body(content, self._content_type or "application/json", error)
 
     def close(self) -> None:
         """The work refers back to this reply, and neither should wait for the garbage collector."""
@@ -93,8 +103,7 @@ class ForwardedReply:
 
     def _take_events(self, events: bytes) -> None:
         if events.startswith(_ERRORS):
-            error = _read(_data(events)[0]).error or _Error()
-            self._status = error.code or anthropic.STATUSES.get(error.type, 500)
+            self._error = read_error(_data(events)[0])
         if not self._events.begun:
             self._held.append(events)
             held = b"".join(self._held)
@@ -103,6 +112,8 @@ class ForwardedReply:
             events = held
             self._held = []
         self._events.send(self._for_client(events))
+        if self._request.route == "/v1/responses" and (numbers := _EVENT_NUMBER.findall(events)):
+            self._events.next_number = int(numbers[-1]) + 1
         if b'"usage":{' in events or b'"usage": {' in events:
             for data in _data(events):
                 _count(data, self.usage)
@@ -116,7 +127,7 @@ class ForwardedReply:
 
 def _message_for(request: Request) -> HttpRequest:
     headers = {**request.headers, "content-type": "application/json"}
-    body = request.raw
+    fields = request.body
     if request.traceparent:
         headers["traceparent"] = request.traceparent
     if request.named or "request_id" not in request.body:
@@ -124,10 +135,12 @@ def _message_for(request: Request) -> HttpRequest:
     if request.priority:
         headers["x-vllm-priority"] = str(request.priority)
         # The handlers of the other tasks do not read the header.
-        generates = request.route in forwarding.ROUTES["generate"]
-        if not generates and request.body.get("priority") != request.priority:
-            request.body["priority"] = request.priority
-            body = msgspec.json.encode(request.body)
+        if request.route not in forwarding.ROUTES["generate"]:
+            fields["priority"] = request.priority
+    # Never the client's own bytes: vLLM gets exactly what was checked, with the images and the salt in it.
+    body = msgspec.json.encode(fields)
+    if len(body) > MAX_MESSAGE_BYTES * 63 // 64:
+        raise ApiError(413, "The request is too large to send to a worker.")
     return HttpRequest(method="POST", path=request.route, headers=headers, body=body)
 
 

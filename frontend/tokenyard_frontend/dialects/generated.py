@@ -1,31 +1,36 @@
 """A generated reply, streamed or whole. Each route gives it its own form."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
 
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
-from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects import sizes
+from tokenyard_frontend.dialects.choice import Choice, Gathered, Piece
+from tokenyard_frontend.dialects.pieces import Lazy, encode, in_pieces
 from tokenyard_frontend.dialects.prompts import Prompt
-from tokenyard_frontend.dialects.replies import DONE, Body, Events, event
+from tokenyard_frontend.dialects.replies import DONE, Body, Events, Json, event, event_in_pieces
 from tokenyard_frontend.dialects.requests import GenerationRequest, StreamOptions
 from tokenyard_frontend.execution.generate import Generation, Template
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.models.text import TextStream
 from tokenyard_frontend.request import Request
 
-Json = dict[str, Any]
-
 # Stands for a token's text while a chunk's frame is made.
 _HOLE = "\0text\0"
-# A reply with logprobs for more tokens is written in a thread, while the other streams flow.
-_INLINE_POSITIONS = 128
+# A reply, or the events about a prompt, of more than about this size are made in pieces, between other work.
+_LARGE_BYTES = 2**16
+# The memory of a token's text and id while a reply is gathered, and of an object that holds a few of them.
+_TOKEN_BYTES = 64
+_OBJECT_BYTES = 512
+# Logprobs take this many times their size on the link as JSON, and about as much while they are parsed.
+_SPAN_GROWTH = 6
 
 
 class GeneratedReply(ABC):
@@ -53,7 +58,9 @@ class GeneratedReply(ABC):
         self.text_only = False
         self.counts_reasoning = False
         self._prompt_tokens = 0
-        self._wholes: defaultdict[Choice, Piece] = defaultdict(Piece)
+        self._gathered: defaultdict[Choice, Gathered] = defaultdict(Gathered)
+        # About how much JSON there is to write: in the whole reply, or in the largest event so far.
+        self._bytes = 0
 
     @abstractmethod
     def head(self, *, chunk: bool) -> Json:
@@ -67,9 +74,9 @@ class GeneratedReply(ABC):
     def in_whole(self, choice: Choice, piece: Piece) -> Json:
         """The choice as a whole reply has it."""
 
-    def opening(self) -> list[Json]:
+    def opening(self, choices: list[Choice]) -> Iterator[Json]:
         """The chunks before the first token."""
-        return []
+        return iter(())
 
     def template(self, start: Start) -> Template:
         """Completes `start` as what all the choices share."""
@@ -81,7 +88,13 @@ class GeneratedReply(ABC):
             start.request.kv.cache_salt = self._request.cache_salt
         if not start.request.HasField("session_id") and (session := given.headers.get("x-session-id")):
             start.request.session_id = session
-        return Template(start)
+        template = Template(start)
+        given.memory.grow(template.size)
+        return template
+
+    def check_size(self, prompts: list[Prompt], choices_each: int) -> None:
+        tokens = sum(prompt.length for prompt in prompts) * choices_each
+        self._bytes = sizes.check(self._given, self.model, tokens)
 
     def add_prompt(
         self, template: Template, prompt: Prompt, max_tokens: int, texts: list[TextStream] | list[None]
@@ -98,47 +111,65 @@ class GeneratedReply(ABC):
             self.work.append(Generation(template, prompt.packed, max_tokens, sibling, choice.journal, choice))
         self._prompt_tokens += prompt.length
 
-    async def finish(self) -> Body:
+    def finish(self) -> Body:
         if self._request.stream:
-            usage = (
-                event(self.head(chunk=True) | {"choices": []} | self._totals()) if self._final_usage else b""
-            )
-            return Body(usage + DONE)
-        scored = sum(len(c.prompt_logprobs or ()) + len(self._wholes[c].logprobs) for c in self.choices)
-        return Body(self._whole() if scored <= _INLINE_POSITIONS else await asyncio.to_thread(self._whole))
+            if not self._final_usage:
+                return Body(DONE)
+            return Body(event(self.head(chunk=True) | {"choices": []} | self._totals()) + DONE)
+        gathered = [(choice, self._gathered[choice]) for choice in self.choices]
+        entries = Lazy(lambda: (self.in_whole(choice, pieces.as_one(choice)) for choice, pieces in gathered))
+        whole = self.head(chunk=False) | {"choices": entries} | self._totals()
+        return Body(in_pieces(whole) if self._bytes > _LARGE_BYTES else encode(whole))
 
     def close(self) -> None:
         """The choices refer back to this reply, and should not wait for the garbage collector."""
-        self.choices.clear()
-        self.work.clear()
-        self._wholes.clear()
-
-    def _whole(self) -> bytes:
-        choices = [self.in_whole(choice, self._wholes[choice]) for choice in self.choices]
-        return msgspec.json.encode(self.head(chunk=False) | {"choices": choices} | self._totals())
+        self.choices = []
+        self.work = []
+        self._gathered.clear()
 
     def _take(self, choice: Choice, piece: Piece) -> None:
-        if self._request.stream:
-            self._send(choice, piece)
-        else:
-            _extend(self._wholes[choice], piece)
-
-    def _send(self, choice: Choice, piece: Piece) -> None:
-        if not self._opened:
-            self._opened = True
-            for chunk in self.opening():
-                self.events.send(event(chunk | self._usage_so_far(choice, 0)))
-        if entry := self.in_chunk(choice, piece):
-            chunk = (
-                self.head(chunk=True) | {"choices": [entry]} | self._usage_so_far(choice, len(choice.tokens))
-            )
-            if piece.finish_reason and not self._final_usage:
-                chunk["system_fingerprint"] = self.model.settings.system_fingerprint
+        scores = sum(span.size for span in piece.logprobs) if piece.logprobs else 0
+        if not self._request.stream:
+            self._bytes += len(piece.token_ids) * sizes.TOKEN_BYTES + scores * _SPAN_GROWTH
+            self._reserve_for(choice, piece, scores, _OBJECT_BYTES if scores else 0)
+            self._gathered[choice].add(piece)
+            return
+        # Chunks must be made in their order, so after a large one they are all made in pieces.
+        self._bytes = max(self._bytes, scores * _SPAN_GROWTH)
+        chunks = self._chunks(choice, piece, len(choice.tokens), None if self._opened else self.choices)
+        self._opened = True
+        if self._bytes > _LARGE_BYTES:
+            self._reserve_for(choice, piece, scores, 2 * _OBJECT_BYTES)
+            self.events.send_in_pieces(part for chunk in chunks for part in event_in_pieces(chunk))
+            return
+        for chunk in chunks:
             self.events.send(event(chunk))
         if self.text_only and not (self._running_usage or choice.frame or piece.finish_reason):
             model_chunk = event(self.head(chunk=True) | {"choices": [self.in_chunk(choice, Piece(_HOLE))]})
             before, _, after = model_chunk.rpartition(msgspec.json.encode(_HOLE))
             choice.frame = before, after
+
+    def _reserve_for(self, choice: Choice, piece: Piece, scores: int, overhead: int) -> None:
+        size = len(piece.token_ids) * _TOKEN_BYTES + scores + overhead
+        # The prompt's scores come with the first tokens.
+        if choice.prompt_logprobs and len(choice.tokens) == len(piece.token_ids):
+            size += choice.prompt_logprobs.size * (_SPAN_GROWTH if choice.index == 0 else 1)
+        self._given.memory.grow_in_lumps(size)
+
+    def _chunks(
+        self, choice: Choice, piece: Piece, output: int, opens: list[Choice] | None
+    ) -> Iterator[Json]:
+        """`output` counts the choice's tokens up to this piece. The first piece `opens` all the choices."""
+        if opens:
+            for chunk in self.opening(opens):
+                yield chunk | self._usage_so_far(choice, 0)
+        if entry := self.in_chunk(choice, piece):
+            # A lazy list lets a large entry be written in pieces.
+            entries = Lazy(lambda: [entry]) if self._bytes > _LARGE_BYTES else [entry]
+            chunk = self.head(chunk=True) | {"choices": entries} | self._usage_so_far(choice, output)
+            if piece.finish_reason and not self._final_usage:
+                chunk["system_fingerprint"] = self.model.settings.system_fingerprint
+            yield chunk
 
     def _usage_so_far(self, choice: Choice, output: int) -> Json:
         return {"usage": _usage(choice.prompt.length, output)} if self._running_usage else {}
@@ -156,14 +187,3 @@ class GeneratedReply(ABC):
 
 def _usage(prompt: int, output: int) -> Json:
     return {"prompt_tokens": prompt, "total_tokens": prompt + output, "completion_tokens": output}
-
-
-def _extend(whole: Piece, piece: Piece) -> None:
-    whole.text += piece.text
-    whole.token_ids += piece.token_ids
-    whole.logprobs += piece.logprobs
-    whole.finish_reason, whole.stop_reason, whole.parsed = (
-        piece.finish_reason,
-        piece.stop_reason,
-        piece.parsed,
-    )

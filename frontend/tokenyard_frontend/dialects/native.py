@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
-from tokenyard_api.stubs.link_pb2 import Start
+from tokenyard_api.stubs.link_pb2 import Capabilities, Start
 from tokenyard_frontend.dialects import logprobs, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
-from tokenyard_frontend.dialects.generated import GeneratedReply, Json
-from tokenyard_frontend.dialects.prompts import Prompt, check_prompt
-from tokenyard_frontend.dialects.replies import Events
+from tokenyard_frontend.dialects.generated import GeneratedReply
+from tokenyard_frontend.dialects.prompts import TOKEN_BYTES, Prompt, check_prompt
+from tokenyard_frontend.dialects.replies import Events, Json
 from tokenyard_frontend.dialects.requests import GenerationRequest, TokenId, convert
-from tokenyard_frontend.models.conversation import NeedsEngine
+from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request
 
@@ -27,24 +27,33 @@ _ENGINE_PARAMETERS = (
 
 
 class NativeRequest(GenerationRequest, kw_only=True):
+    """The body of `/inference/v1/generate`."""
+
     token_ids: list[TokenId]
     sampling_params: dict[str, Any]
 
 
+def engine_only(body: Json) -> EngineOnly | None:
+    if others := body.keys() - NativeRequest.__struct_fields__:
+        return EngineOnly.for_field(min(others)[:100])
+    parameters = body.get("sampling_params")
+    if not isinstance(parameters, dict):
+        return None
+    for name in _ENGINE_PARAMETERS:
+        if parameters.get(name):
+            return EngineOnly.for_field(f"sampling_params.{name}")
+    return EngineOnly.for_field("sampling_params.n") if parameters.get("n", 1) != 1 else None
+
+
 class NativeReply(GeneratedReply):
+    """One choice, which is not detokenized."""
+
     id_prefix = "generate-tokens-"
 
-    def __init__(self, given: Request, events: Events, model: Model) -> None:
-        if others := given.body.keys() - NativeRequest.__struct_fields__:
-            raise NeedsEngine(min(others))
+    def __init__(self, given: Request, events: Events, model: Model, worker: Capabilities) -> None:
         request = convert(given.body, NativeRequest)
         super().__init__(given, events, model, request)
         parameters = request.sampling_params
-        for name in _ENGINE_PARAMETERS:
-            if parameters.get(name):
-                raise NeedsEngine(f"sampling_params.{name}")
-        if parameters.get("n", 1) != 1:
-            raise NeedsEngine("sampling_params.n")
         if parameters.get("max_tokens", 1) is None:
             parameters = {name: value for name, value in parameters.items() if name != "max_tokens"}
         check_prompt(model, request.token_ids, from_client=True)
@@ -56,7 +65,10 @@ class NativeReply(GeneratedReply):
         typed.temperature = typed.sampling.top_p = typed.decoding.repetition_penalty = 1.0
         typed.sampling.top_k, typed.sampling.min_p = 0, 0.0
         budget = sampling.token_budget(model, None, len(request.token_ids))
-        self.add_prompt(self.template(plan), Prompt(request.token_ids), budget, [None])
+        given.memory.grow(TOKEN_BYTES * len(request.token_ids))
+        prompt = Prompt(request.token_ids)
+        self.check_size([prompt], 1)
+        self.add_prompt(self.template(plan), prompt, budget, [None])
 
     def head(self, *, chunk: bool) -> Json:
         head = {"request_id": self.id, "output_mode": "tokens"}

@@ -1,14 +1,17 @@
 """A request's prompts as token ids: the same ids that vLLM would make."""
 
+import sys
 from typing import Any
 
 from tokenyard_api import prefixes
 from tokenyard_api.errors import ApiError
-from tokenyard_frontend.dialects.requests import ChatRequest, CompletionRequest, Tool, convert
+from tokenyard_frontend.dialects.pieces import Lazy
+from tokenyard_frontend.dialects.requests import ChatRequest, CompletionRequest, Tool
+from tokenyard_frontend.memory import Reservation
 from tokenyard_frontend.models import conversation
-from tokenyard_frontend.models.conversation import NeedsEngine
+from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
-from tokenyard_frontend.models.tokenizer import DECODER_CONTEXT, keep_end
+from tokenyard_frontend.models.tokenizer import DECODER_CONTEXT, Side, keep_end
 
 # Template arguments that mean something to transformers itself.
 _RESERVED_ARGUMENTS = frozenset(
@@ -26,6 +29,11 @@ _RESERVED_ARGUMENTS = frozenset(
         "return_tensors",
     )
 )
+# The tokenizer's peak for each byte of a text, in the worst case that was measured: one endless word.
+_TOKENIZER_BYTES = 40
+# A token of a prompt is kept packed, once here and once in the message to a worker.
+TOKEN_BYTES = 2 * prefixes.TOKEN_BYTES
+_IDS_AT_A_TIME = 4096
 
 
 class Prompt:
@@ -34,19 +42,31 @@ class Prompt:
     __slots__ = ("length", "packed", "text")
 
     def __init__(self, ids: list[int], text: str | None = None) -> None:
-        """`text` is None if the client sent ids, or if the text was truncated."""
-        self.packed, self.length, self.text = prefixes.packed(ids), len(ids), text
+        """`text` is kept only for a reply that shows it."""
+        self.packed = prefixes.packed(ids)
+        self.length = len(ids)
+        self.text = text
 
     @property
     def ids(self) -> list[int]:
         return prefixes.unpacked(self.packed)
 
     @property
+    def lazy_ids(self) -> Lazy:
+        return Lazy(lambda: prefixes.viewed(self.packed), _IDS_AT_A_TIME)
+
+    @property
     def tail(self) -> list[int]:
         return prefixes.unpacked(self.packed[-DECODER_CONTEXT * prefixes.TOKEN_BYTES :])
 
 
-def chat_prompt(model: Model, request: ChatRequest) -> Prompt:
+def engine_only_argument(template_arguments: object) -> EngineOnly | None:
+    if isinstance(template_arguments, dict) and (reserved := _RESERVED_ARGUMENTS & template_arguments.keys()):
+        return EngineOnly("chat_template_kwargs", f"The template argument `{min(reserved)}`")
+    return None
+
+
+def chat_prompt(model: Model, request: ChatRequest, memory: Reservation) -> Prompt:
     messages = conversation.normalize(request.messages, as_parts=model.content_as_parts)
     variables = _template_variables(model, request)
     name = "tool_use" if variables["tools"] is not None and "tool_use" in model.templates else "default"
@@ -56,24 +76,19 @@ def chat_prompt(model: Model, request: ChatRequest) -> Prompt:
         problem = "Set `add_generation_prompt` to false to use `continue_final_message`."
         raise ApiError(400, problem, "continue_final_message")
     text = model.templates[name].render(messages, variables, continue_last=request.continue_final_message)
-    return Prompt(_token_ids(model, request, text), text)
+    ids = _token_ids(model, request, text, memory)
+    if not request.return_prompt_text:
+        return Prompt(ids)
+    memory.grow(sys.getsizeof(text))
+    return Prompt(ids, text)
 
 
-def completion_prompts(model: Model, request: CompletionRequest) -> list[Prompt]:
-    whole = request.truncate_prompt_tokens is None
-    if request.echo and not whole:
-        raise NeedsEngine("echo", "`echo` with `truncate_prompt_tokens`")
-    return [
-        Prompt(_token_ids(model, request, item), item if whole and isinstance(item, str) else None)
-        for item in prompt_items(request.prompt, "prompt")
-    ]
-
-
-def sample_ids(model: Model, body: dict[str, Any]) -> list[int]:
-    """For comparing with the engine's own ids."""
-    if "messages" in body:
-        return chat_prompt(model, convert(body, ChatRequest)).ids
-    return completion_prompts(model, convert(body, CompletionRequest))[0].ids
+def completion_prompts(model: Model, request: CompletionRequest, memory: Reservation) -> list[Prompt]:
+    prompts = []
+    for item in prompt_items(request.prompt, "prompt"):
+        echoed = item if request.echo and isinstance(item, str) else None
+        prompts.append(Prompt(_token_ids(model, request, item, memory), echoed))
+    return prompts
 
 
 def prompt_items(given: str | list[Any] | None, field: str) -> list[str | list[int]]:
@@ -90,8 +105,6 @@ def prompt_items(given: str | list[Any] | None, field: str) -> list[str | list[i
 
 def _template_variables(model: Model, request: ChatRequest) -> dict[str, Any]:
     given = request.chat_template_kwargs or {}
-    if reserved := _RESERVED_ARGUMENTS.intersection(given):
-        raise NeedsEngine("chat_template_kwargs", f"The template argument `{min(reserved)}`")
     chosen = given | {
         "add_generation_prompt": request.add_generation_prompt,
         "documents": given.get("documents") if request.documents is None else request.documents,
@@ -119,27 +132,51 @@ def _present(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _token_ids(model: Model, request: ChatRequest | CompletionRequest, item: str | list[int]) -> list[int]:
+def _token_ids(
+    model: Model, request: ChatRequest | CompletionRequest, item: str | list[int], memory: Reservation
+) -> list[int]:
     limit = request.truncate_prompt_tokens
     if limit is not None and limit > model.max_length:
         problem = f"truncate_prompt_tokens={limit} is above the model's context of {model.max_length} tokens."
         raise ApiError(400, problem, "truncate_prompt_tokens")
     if limit == -1:
         limit = model.max_length - (request.max_tokens != 0)
-    cut = request.truncation_side or model.settings.truncation_side
-    special = request.add_special_tokens
     if isinstance(item, list):
         ids = item
-    elif limit is not None and request.truncation_side is None:
-        ids = model.tokenizer.encode_truncated(item, limit, cut, special_tokens=special)
     elif limit is None and len(item) > model.max_length * model.tokenizer.longest_token:
         raise _too_long(model, f"{len(item)} characters", "input_text")
+    elif limit is None and exceeds_context(model, item):
+        raise _too_long(model, f"at least {model.max_length + 1} input tokens", "input_tokens")
     else:
-        ids = model.tokenizer.encode(item, special_tokens=special)
+        ids = tokenize(model, item, limit, request.truncation_side, request.add_special_tokens, memory)
     if limit is not None:
-        ids = keep_end(ids, limit, cut)
+        ids = keep_end(ids, limit, request.truncation_side or model.settings.truncation_side)
     check_prompt(model, ids, from_client=isinstance(item, list))
+    memory.grow(TOKEN_BYTES * len(ids))
     return ids
+
+
+def exceeds_context(model: Model, text: str) -> bool:
+    """Whether a text is so far past the context that tokenizing all of it would be a waste."""
+    return len(model.tokenizer.shorten(text, model.max_length, "right")) < len(text)
+
+
+def tokenize(
+    model: Model, text: str, limit: int | None, side: Side | None, special_tokens: bool, memory: Reservation
+) -> list[int]:
+    """With a `limit` and a `side`, the caller still has to cut the ids."""
+    tokenizer, cut = model.tokenizer, side or model.settings.truncation_side
+    if limit is not None:
+        text = tokenizer.shorten(text, limit, cut)
+    peak = _TOKENIZER_BYTES * (len(text) if text.isascii() else len(text.encode()))
+    memory.grow(peak)
+    try:
+        # vLLM keeps the special tokens only if the request names no side.
+        if limit is not None and side is None:
+            return tokenizer.encode_truncated(text, limit, cut, special_tokens=special_tokens)
+        return tokenizer.encode(text, special_tokens=special_tokens)
+    finally:
+        memory.shrink(peak)
 
 
 def check_prompt(model: Model, ids: list[int], *, from_client: bool) -> None:

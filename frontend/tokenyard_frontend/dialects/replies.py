@@ -1,11 +1,13 @@
 """What a dialect makes of a request for one model, and where its reply goes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import msgspec
-
+from tokenyard_api.errors import ApiError
+from tokenyard_frontend.dialects.pieces import encode, in_pieces
 from tokenyard_frontend.execution.work import Work
+
+Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
@@ -13,18 +15,24 @@ DONE = b"data: [DONE]\n\n"
 class Events(Protocol):
     """The client's event stream."""
 
-    # Whether an event has been sent. Until then an error is an HTTP error, and the request can start again.
+    # Whether an event has been sent. Until then the request can start again.
     begun: bool
+    # The number of the next event, where events are numbered.
+    next_number: int
 
     def send(self, events: bytes, /) -> None: ...
 
+    def send_in_pieces(self, events: Iterator[bytes], /) -> None:
+        """The pieces are made as the client reads them. What is sent later comes after them."""
+
 
 class Body(NamedTuple):
-    """A whole reply. If events have begun, it is the last of them, and the status is for the log."""
+    """A whole reply, perhaps in pieces. If events have begun, it is the last of them."""
 
-    content: bytes
-    status: int = 200
+    content: bytes | Iterator[bytes]
     content_type: str = "application/json"
+    # What `content` or the events report, if vLLM's handler failed or refused.
+    error: ApiError | None = None
 
 
 class Reply(Protocol):
@@ -34,12 +42,18 @@ class Reply(Protocol):
     def work(self) -> Sequence[Work]:
         """A `Generation` for each choice, an `Embed` for each input, or one `Forward`."""
 
-    async def finish(self) -> Body:
+    def finish(self) -> Body:
         """Called when all of the work is done."""
 
     def close(self) -> None:
-        """Always called last."""
+        """Always called last, and before the pieces of the body are made."""
 
 
 def event(value: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(value)
+    return b"data: %b\n\n" % encode(value)
+
+
+def event_in_pieces(value: object) -> Iterator[bytes]:
+    yield b"data: "
+    yield from in_pieces(value)
+    yield b"\n\n"

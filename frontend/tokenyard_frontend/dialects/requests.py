@@ -12,7 +12,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenyard_api.errors import ApiError
-from tokenyard_frontend.models.conversation import NeedsEngine
+from tokenyard_frontend.admission.isolation import CacheSalt
+from tokenyard_frontend.models.conversation import EngineOnly
 
 INT32_MAX = 2**31 - 1
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -21,7 +22,6 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 # -1 asks for the whole vocabulary.
 Candidates = Annotated[int, Meta(ge=-1, le=INT32_MAX)]
 Priority = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
-CacheSalt = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^@/\\\x00]*$")]
 
 # Each with the values that mean "not used".
 ENGINE_FIELDS: dict[str, tuple[object, ...]] = {
@@ -42,24 +42,37 @@ ENGINE_FIELDS: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "vllm_xargs": (None, {}),
 }
+_ENGINE_OUTPUT_OPTIONS: dict[str, tuple[object, ...]] = {
+    "disable_any_whitespace": (False,),
+    "disable_additional_properties": (False,),
+    "whitespace_pattern": (None,),
+}
 
 
 class StreamOptions(Struct):
+    """Which chunks of a stream hold `usage`."""
+
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
 
 class JsonSchema(Struct):
+    """The schema of a `json_schema` format."""
+
     name: str
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(Struct):
+    """OpenAI's way to constrain an answer."""
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
 
 
 class StructuredOutputs(Struct):
+    """vLLM's way to constrain an answer."""
+
     json: str | dict[str, Any] | None = None
     regex: str | None = None
     choice: list[str] | None = None
@@ -72,6 +85,8 @@ class StructuredOutputs(Struct):
 
 
 class Function(Struct):
+    """What a tool is called, and what it takes."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -80,16 +95,22 @@ class Function(Struct):
 
 
 class Tool(Struct):
+    """An entry of `tools`."""
+
     function: Function
     type: Literal["function"] = "function"
     defer_loading: bool | None = None
 
 
 class FunctionName(Struct):
+    """The function that `tool_choice` names."""
+
     name: str
 
 
 class NamedTool(Struct):
+    """A `tool_choice` that forces one tool."""
+
     function: FunctionName
     type: Literal["function"] = "function"
 
@@ -106,6 +127,8 @@ class GenerationRequest(Struct, kw_only=True):
 
 
 class TextRequest(GenerationRequest, kw_only=True):
+    """What chats and completions share."""
+
     max_tokens: int | None = None
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
@@ -140,6 +163,8 @@ class TextRequest(GenerationRequest, kw_only=True):
 
 
 class ChatRequest(TextRequest, kw_only=True):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[dict[str, Any]]
     n: Annotated[int, Meta(ge=1)] | None = 1
     max_completion_tokens: int | None = None
@@ -160,6 +185,8 @@ class ChatRequest(TextRequest, kw_only=True):
 
 
 class CompletionRequest(TextRequest, kw_only=True):
+    """The body of `/v1/completions`."""
+
     # A text, token ids, or a list of either.
     prompt: str | list[str | TokenId | list[TokenId]] | None = None
     n: Annotated[int, Meta(ge=1)] = 1
@@ -181,7 +208,19 @@ def convert(body: dict[str, Any], kind: type[S]) -> S:
         raise ApiError(400, str(error).replace("`$.", "`"), named and (named[1] or named[2])) from None
 
 
-def leave_to_engine(body: dict[str, Any]) -> None:
-    for field in sorted(ENGINE_FIELDS.keys() & body.keys()):
-        if body[field] not in ENGINE_FIELDS[field]:
-            raise NeedsEngine(field)
+def engine_field(body: dict[str, Any], fields: dict[str, tuple[object, ...]]) -> EngineOnly | None:
+    """The first of `fields` that the request uses."""
+    for field in sorted(fields.keys() & body.keys()):
+        if body[field] not in fields[field]:
+            return EngineOnly.for_field(field)
+    return None
+
+
+def engine_only(body: dict[str, Any]) -> EngineOnly | None:
+    """What a chat or a completion asks for that the link cannot carry."""
+    response_format, outputs = body.get("response_format"), body.get("structured_outputs")
+    if isinstance(response_format, dict) and response_format.get("type") == "structural_tag":
+        return EngineOnly("response_format", "A structural_tag format")
+    if isinstance(outputs, dict) and engine_field(outputs, _ENGINE_OUTPUT_OPTIONS):
+        return EngineOnly("structured_outputs", "An option of `structured_outputs`")
+    return engine_field(body, ENGINE_FIELDS)

@@ -6,7 +6,6 @@ from typing import Any
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.inference_pb2 import CandidateTokens, GenerateRequest, StructuredOutput
 from tokenyard_frontend.dialects.requests import INT32_MAX, ResponseFormat, StructuredOutputs, TextRequest
-from tokenyard_frontend.models.conversation import NeedsEngine
 from tokenyard_frontend.models.model import Model
 
 _NEUTRAL = {
@@ -22,6 +21,8 @@ _NEUTRAL = {
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 # The protocol's 32-bit floats would round anything smaller to zero, which means something else.
 _TINY = 1e-30
+# So much text is held back and searched again for each token.
+_MOST_STOP_CHARACTERS = 4096
 
 
 def setting(model: Model, request: TextRequest, name: str) -> Any:
@@ -40,11 +41,14 @@ def typed_request(model: Model, request: TextRequest, choices: int) -> GenerateR
     temperature = setting(model, request, "temperature")
     if temperature == 0 and choices > 1:
         raise ApiError(400, f"n must be 1 when using greedy sampling, got {choices}.", "n")
-    typed.temperature = temperature and max(temperature, _TINY)
+    typed.temperature = max(temperature, _TINY) if temperature else 0
     typed.sampling.top_p = max(setting(model, request, "top_p"), _TINY)
     typed.sampling.top_k = min(max(setting(model, request, "top_k"), 0), INT32_MAX)
     typed.sampling.min_p = setting(model, request, "min_p")
     if request.seed is not None and request.seed != -1:
+        # Each further choice gets the next seed.
+        if request.seed + choices > 2**63:
+            raise ApiError(400, f"With n={choices}, the seed must be at most {2**63 - choices}.", "seed")
         typed.sampling.seed = request.seed
 
     decoding = typed.decoding
@@ -83,6 +87,8 @@ def stop_strings(model: Model, request: TextRequest) -> list[str]:
         raise ApiError(400, problem, "stop")
     if not all(stops):
         raise ApiError(400, "`stop` cannot contain an empty string.", "stop")
+    if any(len(stop) > _MOST_STOP_CHARACTERS for stop in stops):
+        raise ApiError(400, f"A `stop` string may have {_MOST_STOP_CHARACTERS} characters.", "stop")
     return stops
 
 
@@ -135,8 +141,6 @@ def _constraint(request: TextRequest) -> StructuredOutput | None:
             if schema is None or schema.schema is None:
                 raise ApiError(400, "A json_schema format needs `json_schema.schema`.", "response_format")
             kinds["json"] = schema.schema
-        case ResponseFormat(type="structural_tag"):
-            raise NeedsEngine("response_format", "A structural_tag format")
     if len(kinds) > 1:
         problem = f"Only one constraint can be used, but there are several: {', '.join(kinds)}."
         raise ApiError(400, problem, "structured_outputs")
@@ -148,12 +152,6 @@ def _constraint(request: TextRequest) -> StructuredOutput | None:
 
 
 def _structured_outputs(given: StructuredOutputs) -> dict[str, Any]:
-    if (
-        given.disable_any_whitespace
-        or given.disable_additional_properties
-        or given.whitespace_pattern is not None
-    ):
-        raise NeedsEngine("structured_outputs", "An option of `structured_outputs`")
     kinds = {kind: value for kind in _CONSTRAINTS if (value := getattr(given, kind)) is not None}
     if not kinds or kinds.get("json_object") is False:
         raise ApiError(

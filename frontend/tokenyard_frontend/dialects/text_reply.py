@@ -5,9 +5,9 @@ from abc import ABC
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend.dialects import logprobs, sampling
-from tokenyard_frontend.dialects.generated import GeneratedReply, Json
+from tokenyard_frontend.dialects.generated import GeneratedReply
 from tokenyard_frontend.dialects.prompts import Prompt
-from tokenyard_frontend.dialects.replies import Events
+from tokenyard_frontend.dialects.replies import Events, Json
 from tokenyard_frontend.dialects.requests import TextRequest
 from tokenyard_frontend.execution.generate import Template
 from tokenyard_frontend.models.model import Model
@@ -20,7 +20,8 @@ class TextReply(GeneratedReply, ABC):
 
     def __init__(self, given: Request, events: Events, model: Model, request: TextRequest, n: int) -> None:
         super().__init__(given, events, model, request)
-        self._text_request, self._n = request, n
+        self._text_request = request
+        self._n = n
         self.stops = sampling.stop_strings(model, request)
         self.typed = sampling.typed_request(model, request, n)
         as_ids = request.return_tokens_as_token_ids
@@ -51,10 +52,11 @@ class TextReply(GeneratedReply, ABC):
     def add_text_prompt(self, template: Template, prompt: Prompt, budget: int) -> None:
         self.check_budget(budget)
         request = self._text_request
+        tail = prompt.tail
         texts = [
             TextStream(
                 self.model.tokenizer,
-                prompt.tail,
+                tail,
                 skip_special_tokens=self.typed.response.skip_special_tokens,
                 stops=self.stops,
                 keep_stop=request.include_stop_str_in_output,

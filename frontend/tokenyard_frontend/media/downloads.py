@@ -2,16 +2,21 @@
 
 import asyncio
 from collections.abc import Collection, Iterable
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 from yarl import URL
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
+from tokenyard_frontend.memory import Reservation
 
 _MOST_REDIRECTS = 5
-_REDIRECTS = (301, 302, 303, 307, 308)
 _AT_ONCE = 8
+# What may stand in a URL as it is, escapes included.
+_URL_CHARACTERS = "%/:?@!$&'()*+,;=[]|^`{}"
+# A file, and then its base64 in the parsed body, in the new JSON and in the message to a worker.
+COPIES = 5
 
 
 def too_large(options: FrontendOptions) -> ApiError:
@@ -23,65 +28,91 @@ def too_large_together(options: FrontendOptions) -> ApiError:
     return ApiError(400, f"{problem} (frontend.limits.bodySize).")
 
 
-def allowed(url: URL, hosts: Iterable[str]) -> URL:
+def check_host(url: URL, hosts: Iterable[str]) -> None:
     """Hosts are compared as they are written, at any port. `*.example.com` leaves out `example.com`."""
-    if url.scheme not in ("http", "https") or not (host := (url.raw_host or "").rstrip(".")):
+    host = (url.raw_host or "").lower().rstrip(".")
+    if url.scheme not in ("http", "https") or not host:
         raise ApiError(400, "An image's URL must begin with data:, http:// or https://.")
     for entry in (entry.lower().rstrip(".") for entry in hosts):
         if host.endswith(entry[1:]) if entry.startswith("*.") else host == entry:
-            return url
+            return
     raise ApiError(400, f"Images cannot come from {host[:253]}: it is not in `mediaHosts`.")
 
 
-async def download(urls: Collection[str], options: FrontendOptions) -> dict[str, bytes]:
+def _as_written(text: str) -> URL:
+    """A signature covers a URL's bytes, so escapes stay. Only what HTTP cannot carry gets a new one."""
+    parsed, parts = URL(text), urlsplit(text)
+    return URL.build(
+        scheme=parsed.scheme,
+        authority=parsed.raw_authority,
+        path=quote(parts.path, _URL_CHARACTERS),
+        query_string=quote(parts.query, _URL_CHARACTERS),
+        encoded=True,
+    )
+
+
+async def download(urls: Collection[str], options: FrontendOptions, memory: Reservation) -> dict[str, bytes]:
     if not urls:
         return {}
-    connector = aiohttp.TCPConnector(limit=_AT_ONCE)
-    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
-        downloader = _Downloader(session, options)
-        try:
-            async with asyncio.timeout(options.image_timeout), asyncio.TaskGroup() as group:
-                tasks = {url: group.create_task(downloader.get(url)) for url in urls}
-        except TimeoutError:
-            problem = f"The images did not arrive within {options.image_timeout:g} seconds"
-            raise ApiError(400, f"{problem} (frontend.limits.imageTimeout).") from None
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+
+    async def only_listed_hosts(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        check_host(request.url, options.media_host)
+        return await send(request)
+
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=_AT_ONCE),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        # It sees each redirect too.
+        middlewares=[only_listed_hosts],
+        requote_redirect_url=False,
+    )
+    downloader = _Downloader(session, options, memory)
+    try:
+        async with session, asyncio.timeout(options.image_timeout), asyncio.TaskGroup() as group:
+            tasks = {url: group.create_task(downloader.get(url)) for url in urls}
+    except TimeoutError:
+        problem = f"The images did not arrive within {options.image_timeout:g} seconds"
+        raise ApiError(400, f"{problem} (frontend.limits.imageTimeout).") from None
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
     return {url: task.result() for url, task in tasks.items()}
 
 
 class _Downloader:
-    def __init__(self, session: aiohttp.ClientSession, options: FrontendOptions) -> None:
-        self._session, self._options = session, options
+    """Holds the images of one request to the limits, each alone and all together."""
+
+    def __init__(self, session: aiohttp.ClientSession, options: FrontendOptions, memory: Reservation) -> None:
+        self._session, self._options, self._memory = session, options, memory
         self._received = 0
 
-    async def get(self, url: str) -> bytes:
+    async def get(self, text: str) -> bytes:
         try:
-            return await self._follow(URL(url))
+            url = _as_written(text)
+            check_host(url, self._options.media_host)
+            async with self._session.get(url, max_redirects=_MOST_REDIRECTS + 1) as response:
+                if response.status != 200:
+                    raise ApiError(400, f"{response.url.host} answered {response.status} for an image.")
+                return await self._read(response)
+        except aiohttp.TooManyRedirects:
+            raise ApiError(400, f"An image's URL redirects more than {_MOST_REDIRECTS} times.") from None
+        except aiohttp.NonHttpUrlClientError:
+            raise ApiError(400, "An image's URL must begin with data:, http:// or https://.") from None
         except ValueError:
             raise ApiError(400, "An image's URL is malformed.") from None
         except aiohttp.ClientError as error:
             cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
             raise ApiError(400, f"An image could not be fetched: {cause}") from None
 
-    async def _follow(self, url: URL) -> bytes:
-        for _ in range(_MOST_REDIRECTS + 1):
-            request = self._session.get(allowed(url, self._options.media_host), allow_redirects=False)
-            async with request as response:
-                if response.status == 200:
-                    return await self._read(response)
-                if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    raise ApiError(400, f"{url.host} answered {response.status} for an image.")
-                url = url.join(URL(response.headers["Location"]))
-        raise ApiError(400, f"An image's URL redirects more than {_MOST_REDIRECTS} times.")
-
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         data = bytearray()
         async for piece in response.content.iter_any():
-            data += piece
             self._received += len(piece)
-            if len(data) > self._options.image_size:
+            if len(data) + len(piece) > self._options.image_size:
                 raise too_large(self._options)
             if self._received > self._options.body_size:
                 raise too_large_together(self._options)
+            self._memory.grow(COPIES * len(piece))
+            data += piece
         return bytes(data)

@@ -8,7 +8,9 @@ import asyncio
 import base64
 import hashlib
 import io
+import string
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -17,18 +19,22 @@ import PIL.Image
 from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_frontend.media.downloads import download, too_large, too_large_together
+from tokenyard_frontend.media.downloads import COPIES, download, too_large, too_large_together
 from tokenyard_frontend.media.metadata import check_embeddings
+from tokenyard_frontend.memory import Reservation
 
 Json = dict[str, Any]
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+_NO_SPACE = str.maketrans("", "", string.whitespace)
 # Only headers are read here, and the limit is our own.
 PIL.Image.MAX_IMAGE_PIXELS = None
 
 
 @dataclass(frozen=True)
 class Image:
+    """One image of a request."""
+
     # Where it is in the request's body.
     part: Json
     id: str
@@ -36,20 +42,27 @@ class Image:
     url: str = ""
 
 
-async def admit(body: Json, raw: bytes, options: FrontendOptions) -> tuple[list[Image], bytes]:
-    """Changes `body`, and returns its images and its new JSON."""
+async def admit(body: Json, body_bytes: int, options: FrontendOptions, memory: Reservation) -> list[Image]:
+    """Changes the images in `body`, and returns them."""
     if body.get("features"):
         raise ApiError(400, "`features` carries cache ids of the client's choice. Send images.", "features")
-    if not (found := list(forwarding.media_parts(body))):
-        return [], raw
+    found = list(islice(forwarding.media_parts(body), options.images + 1))
+    if not found:
+        return []
     try:
         if len(found) > options.images:
             raise ApiError(
-                400, f"{len(found)} images are more than {options.images} (frontend.limits.images)."
+                400, f"The request has more than {options.images} images (frontend.limits.images)."
             )
         sources = [_source(media) for media in found]
-        files = await download({url for url in sources if url and url[:5].lower() != "data:"}, options)
-        return await asyncio.to_thread(_rewrite, body, found, sources, files, options)
+        urls = {url for url in sources if url and url[:5].lower() != "data:"}
+        files = await download(urls, options, memory)
+        # One URL may be named many times.
+        fetched = sum(len(files[source]) for source in sources if source in files)
+        if body_bytes + fetched * 4 // 3 > options.body_size:
+            raise too_large_together(options)
+        memory.grow(COPIES * (fetched - sum(map(len, files.values()))))
+        return await asyncio.to_thread(_rewrite, found, sources, files, options)
     except ApiError as refusal:
         raise ApiError(refusal.status, refusal.message, found[0].field) from None
 
@@ -70,31 +83,25 @@ def _source(media: forwarding.MediaPart) -> str | None:
 
 
 def _rewrite(
-    body: Json,
     found: list[forwarding.MediaPart],
     sources: list[str | None],
     files: dict[str, bytes],
     options: FrontendOptions,
-) -> tuple[list[Image], bytes]:
-    images, size = [], 0
+) -> list[Image]:
+    images = []
     for media, source in zip(found, sources, strict=True):
         media.part.pop("uuid", None)
         if source is None:
             images.append(Image(media.part, hashlib.sha256(msgspec.json.encode(media.part)).hexdigest()))
-            continue
-        images.append(_inline(media.part, files[source] if source in files else _decode(source), options))
-        # One URL may be named many times.
-        if (size := size + len(images[-1].url)) > options.body_size:
-            raise too_large_together(options)
-    if len(raw := msgspec.json.encode(body)) > options.body_size:
-        raise too_large_together(options)
-    return images, raw
+        else:
+            images.append(_inline(media.part, files[source] if source in files else _decode(source), options))
+    return images
 
 
 def _decode(url: str) -> bytes:
     """Also base64 that is wrapped into lines, or lacks its padding."""
     head, _, text = url.partition(",")
-    text = "".join(text.split()).rstrip("=")
+    text = text.translate(_NO_SPACE).rstrip("=")
     try:
         if head.lower().endswith(";base64"):
             return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)

@@ -1,7 +1,7 @@
 """A request's messages, in the form that vLLM hands to a chat template."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenyard_api.errors import ApiError
 
@@ -11,26 +11,56 @@ Message = dict[str, Any]
 _TEXT_KEYS = {"text": "text", "input_text": "text", "refusal": "refusal"}
 # One coding client opens its system prompt with a line that changes on every request. vLLM drops it.
 _BILLING_LINE = "x-anthropic-billing-header"
+# The arguments of tool calls are JSON inside strings, which the limits on a body's values do not see.
+_MOST_ARGUMENT_VALUES = 500_000
 
 
-class NeedsEngine(Exception):
-    """The request uses something that only vLLM's own handlers have."""
+class EngineOnly(NamedTuple):
+    """Something in a request that only vLLM's own handlers have, so that the request is forwarded."""
 
-    def __init__(self, field: str | None, what: str | None = None) -> None:
-        super().__init__(what or f"`{field}`")
-        self.field = field
+    field: str | None
+    # For the error of a deployment whose engine server has no such handlers.
+    what: str
+
+    @classmethod
+    def for_field(cls, field: str) -> "EngineOnly":
+        return cls(field, f"`{field}`")
+
+
+def engine_only(messages: list[Any]) -> EngineOnly | None:
+    """Malformed messages pass here. `normalize` names their faults."""
+    for index, message in enumerate(messages):
+        if isinstance(message, dict) and (found := _engine_only(message)):
+            return EngineOnly(f"messages[{index}]{found.field}", found.what)
+    return None
+
+
+def _engine_only(message: Message) -> EngineOnly | None:
+    if "author" in message:
+        return EngineOnly("", "A message with an author")
+    if isinstance(content := message.get("content"), list):
+        for index, part in enumerate(content):
+            if isinstance(part, dict) and (len(part) > 2 or not isinstance(_text_of(part), str)):
+                return EngineOnly(f".content[{index}]", "A content part that is not plain text")
+    role = message.get("role")
+    if role == "developer" and message.get("tools"):
+        return EngineOnly(".tools", "A message with tools of its own")
+    if role == "assistant" and not isinstance(_reasoning(message), str | None):
+        return EngineOnly(".reasoning", "Reasoning that is not text")
+    return None
 
 
 def normalize(messages: list[Message], *, as_parts: bool) -> list[Message]:
+    """For messages in which `engine_only` has found nothing."""
     if not messages:
         raise ApiError(400, "messages must be a non-empty list.", "messages")
-    return [_normalize(message, f"messages[{i}]", as_parts) for i, message in enumerate(messages)]
+    normalized = [_normalize(message, f"messages[{i}]", as_parts) for i, message in enumerate(messages)]
+    _parse_arguments(normalized)
+    return normalized
 
 
 def _normalize(message: Message, where: str, as_parts: bool) -> Message:
     role = message.get("role")
-    if "author" in message:
-        raise NeedsEngine(where, "A message with an author")
     if not isinstance(role, str):
         raise ApiError(400, f"{where} needs a `role`.", f"{where}.role")
     texts = _texts(message, f"{where}.content")
@@ -47,19 +77,17 @@ def _normalize(message: Message, where: str, as_parts: bool) -> Message:
         result["tool_call_id"] = message["tool_call_id"]
     result |= {key: message[key] for key in ("name", "task") if isinstance(message.get(key), str)}
     if role == "developer":
-        if message.get("tools"):
-            raise NeedsEngine(f"{where}.tools")
         result["tools"] = None
     return {"thinking": result["reasoning"], **result} if "reasoning" in result else result
 
 
 def _texts(message: Message, where: str) -> list[str]:
     content = message.get("content", [])
-    if message["role"] == "assistant":
-        if not content and isinstance(refusal := message.get("refusal"), str) and refusal:
-            return [refusal]
-        if content is None:
-            return []
+    refusal = message.get("refusal")
+    if message["role"] == "assistant" and not content and refusal and isinstance(refusal, str):
+        return [refusal]
+    if content is None and message["role"] in ("assistant", "function"):
+        return []
     if isinstance(content, str):
         return [content]
     if not isinstance(content, list):
@@ -72,10 +100,12 @@ def _part_text(part: object, where: str) -> str:
         return part
     if not isinstance(part, dict):
         raise ApiError(400, f"{where} must be a string or an object.", where)
-    text = part.get(_TEXT_KEYS.get(str(part.get("type"))))
-    if not isinstance(text, str) or len(part) > 2:
-        raise NeedsEngine(where, "A content part that is not plain text")
-    return text
+    return str(_text_of(part))
+
+
+def _text_of(part: dict[str, Any]) -> object:
+    key = _TEXT_KEYS.get(str(part.get("type")))
+    return part.get(key) if key else None
 
 
 def _without_billing_line(text: str) -> str | None:
@@ -88,14 +118,14 @@ def _assistant_fields(message: Message, where: str) -> Message:
         if not isinstance(calls, list):
             raise ApiError(400, f"{where}.tool_calls must be a list.", f"{where}.tool_calls")
         fields["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    reasoning = message.get("reasoning")
-    if reasoning is None:
-        reasoning = message.get("reasoning_content")
-    if isinstance(reasoning, str):
+    if (reasoning := _reasoning(message)) is not None:
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    elif reasoning is not None:
-        raise NeedsEngine(f"{where}.reasoning", "Reasoning that is not text")
     return fields
+
+
+def _reasoning(message: Message) -> object:
+    reasoning = message.get("reasoning")
+    return message.get("reasoning_content") if reasoning is None else reasoning
 
 
 def _tool_call(call: object, where: str) -> Message:
@@ -106,20 +136,36 @@ def _tool_call(call: object, where: str) -> Message:
             "type": "function",
             "function": {"name": str(name), "arguments": str(arguments)},
         }:
-            return {
-                "id": id,
-                "function": {"arguments": _arguments(arguments), "name": name},
-                "type": "function",
-            }
+            return {"id": id, "function": {"arguments": arguments, "name": name}, "type": "function"}
     raise ApiError(
         400, f'{where} needs an `id`, "type": "function", and its `name` and `arguments` as strings.', where
     )
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def _parse_arguments(messages: list[Message]) -> None:
+    """Templates get the arguments of tool calls as objects."""
+    values = 0
+    for index, message in enumerate(messages):
+        for number, call in enumerate(message.get("tool_calls", ())):
+            text = call["function"]["arguments"]
+            where = f"messages[{index}].tool_calls[{number}].function.arguments"
+            values += text.count(",") + text.count("[") + text.count("{")
+            if values > _MOST_ARGUMENT_VALUES:
+                problem = f"The arguments of the tool calls have more than {_MOST_ARGUMENT_VALUES} values."
+                raise ApiError(413, problem, where)
+            call["function"]["arguments"] = _arguments(text, where)
+
+
+def _arguments(text: str, where: str) -> dict[str, Any]:
     """Like vLLM, lets a conversation go on after a call that the model left unfinished."""
     try:
         parsed = json.loads(text)
+        if isinstance(parsed, dict) and "\\u" in text:
+            json.dumps(parsed, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ApiError(
+            400, f"{where} holds half of a surrogate pair, which is no character.", where
+        ) from None
     except (ValueError, RecursionError):
         return {}
     return parsed if isinstance(parsed, dict) else {}

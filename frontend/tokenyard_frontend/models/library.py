@@ -8,13 +8,12 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from tokenyard_api.stubs.link_pb2 import ModelCard
-from tokenyard_frontend.models.conversation import NeedsEngine
 from tokenyard_frontend.models.model import Model
 
 log = logging.getLogger(__name__)
 
-# Gives the token ids of a request's body.
-Tokenize = Callable[[Model, dict[str, object]], list[int]]
+# Gives the token ids of a request's body, or None if such a request goes to the engine anyway.
+Tokenize = Callable[[Model, dict[str, object]], list[int] | None]
 
 
 class Library:
@@ -55,12 +54,9 @@ def _first_difference(model: Model, card: ModelCard, tokenize: Tokenize) -> str:
         return f"The frontend cannot load the model's tokenizer or chat template: {error}"
     for sample in card.samples:
         try:
-            if tokenize(model, msgspec.json.decode(sample.request)) != list(sample.token_ids):
-                return (
-                    f"The frontend and the engine tokenize this differently: {sample.request.decode()[:200]}"
-                )
-        except NeedsEngine:
-            continue  # such a request goes to the engine anyway
+            ids = tokenize(model, msgspec.json.decode(sample.request))
         except Exception as error:
             return f"The frontend cannot render a conversation that the engine can: {error}"
+        if ids is not None and ids != list(sample.token_ids):
+            return f"The frontend and the engine tokenize this differently: {sample.request.decode()[:200]}"
     return ""

@@ -52,6 +52,8 @@ _SANDBOX.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout
 
 
 class ChatTemplate:
+    """One of a model's Jinja templates."""
+
     def __init__(self, source: str) -> None:
         self._template = _SANDBOX.from_string(source)
         self._knows_developers = '"developer"' in source or "'developer'" in source

@@ -16,16 +16,27 @@ Decoder = Callable[[int], str | None]
 INCOMPLETE = "\ufffd"
 # A decoder looks at no more of its prompt.
 DECODER_CONTEXT = 256
+# A text is measured in slices of this many characters. Each cut may add a few tokens to the count.
+_SLICE = 2**16
+_TOKENS_PER_CUT = 16
+# Tokens this far from a cut are those of the whole text, unless one pattern repeats all the way.
+_MARGIN = 4096
+# Ordinary text has fewer characters for each token, so a prompt that fits is not measured first.
+_CHARACTERS_PER_TOKEN = 6
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class _Stage(msgspec.Struct):
+    """A pre-tokenizer in `tokenizer.json`."""
+
     type: str = ""
     replacement: str = "▁"
     pretokenizers: list["_Stage"] = []
 
 
 class _Pipeline(msgspec.Struct):
+    """The part of `tokenizer.json` that is read here."""
+
     pre_tokenizer: _Stage | None = None
 
 
@@ -39,10 +50,12 @@ def keep_end(ids: list[int], count: int, cut: Side) -> list[int]:
 
 
 class Tokenizer:
+    """Text to token ids and back."""
+
     def __init__(self, source: bytes) -> None:
         self._space_marker = _space_marker(source)
         backend: Any = tokenizers.Tokenizer.from_str(source.decode())
-        # Each stage takes twice what it keeps.
+        # Loading allocates about twice what it keeps, so the rest is returned after each step.
         heap.trim()
         # The source carries whatever truncation and padding its last user set.
         if _COMPILES:
@@ -66,6 +79,19 @@ class Tokenizer:
             (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def shorten(self, text: str, tokens: int, cut: Side) -> str:
+        """Cuts off text that lies well beyond `tokens` tokens. The work follows `tokens`, not the text."""
+        if len(text) <= _SLICE + _CHARACTERS_PER_TOKEN * tokens:
+            return text
+        counted = 0
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            end = start + _SLICE
+            piece = text[start:end] if cut == "right" else text[-end : len(text) - start]
+            counted += len(self.encode(piece, special_tokens=False)) - _TOKENS_PER_CUT
+            if counted > tokens + _MARGIN:
+                return text[:end] if cut == "right" else text[-end:]
+        return text
 
     def encode_truncated(self, text: str, limit: int, cut: Side, *, special_tokens: bool) -> list[int]:
         """Cuts the text's own tokens and keeps the special ones around them."""

@@ -1,121 +1,167 @@
 """The API port: who may come in, and which handler answers."""
 
+import asyncio
 import logging
-from collections.abc import Callable
-from importlib.metadata import version
 
+import msgspec
 from aiohttp import web
 
+from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
-from tokenyard_api.stubs import VLLM_VERSION
+from tokenyard_frontend.admission import origins
+from tokenyard_frontend.admission.cpu import Pacer
+from tokenyard_frontend.admission.keys import Keys
+from tokenyard_frontend.dialects.endpoints import ENDPOINTS, Endpoint, served_paths
+from tokenyard_frontend.memory import MemoryBudget, Reservation
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.serve import serve
-from tokenyard_frontend.server import openapi, reading
-from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.server import documents
+from tokenyard_frontend.server.call import NO_ROUTE, Call
 from tokenyard_frontend.server.events import EventStream
-from tokenyard_frontend.server.keys import Keys
+from tokenyard_frontend.server.reading import read_request
+from tokenyard_frontend.server.writing import write_whole
 
 log = logging.getLogger(__name__)
 
 _HEALTH = ("/health", "/ping")
+_ROUTES = {*ENDPOINTS, *documents.ROUTES, *_HEALTH}
 
 
 class Api:
-    def __init__(self, options: FrontendOptions, fleet: Fleet, keys: Keys | None) -> None:
-        self._options, self._fleet, self._keys = options, fleet, keys
+    """Takes each call through the checks of its origin and key, to its handler, and into the log."""
+
+    def __init__(
+        self, options: FrontendOptions, fleet: Fleet, keys: Keys | None, budget: MemoryBudget
+    ) -> None:
+        self._options = options
+        self._fleet = fleet
+        self._keys = keys
+        self._budget = budget
+        self._served = served_paths(options)
+        self._pacer = Pacer()
+        self._streams: set[EventStream] = set()
         self._tracer = None
         if options.otlp_endpoint:
             from tokenyard_frontend.server.traces import Tracer
 
-            self._tracer = Tracer(options.otlp_endpoint, options.served_name)
-        self._documents: dict[str, Callable[[], object]] = {
-            "/v1/models": self._models,
-            "/version": lambda: {"version": VLLM_VERSION, "tokenyard": version("tokenyard")},
-            "/openapi.json": lambda: openapi.document(options),
-        }
+            self._tracer = Tracer(options.otlp_endpoint)
         # While set, each reply closes its connection, so that clients move to another frontend.
         self.draining = False
         self.open_requests = 0
 
+    async def keep_streams_alive(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for stream in self._streams:
+                stream.note_second()
+
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        call = Call(http, self.draining)
-        if http.path in _HEALTH:
-            serving = not self._fleet.unavailable_reason()
-            return call.reply(b"") if serving else call.reply_error(self._fleet.unavailable())
-        if http.method == "OPTIONS" and "Access-Control-Request-Method" in http.headers:
-            return _preflight(call)
-        span = self._tracer and self._tracer.begin(call)
+        path, route = self._resolve(http.path)
+        call = Call(http, route, ENDPOINTS.get(route), self.draining)
+        is_preflight = http.method == "OPTIONS" and "Access-Control-Request-Method" in http.headers
+        # Probes and preflights would drown the requests in the log.
+        is_logged = route not in _HEALTH and not is_preflight
+        span = self._tracer.begin(call) if self._tracer and is_logged else None
         try:
-            response = await self._route(call)
+            if (origin := http.headers.get("Origin")) is not None:
+                origins.check(origin, self._options)
+                call.cross_origin = True
+            response = _preflight(call) if is_preflight else await self._answer(call, path)
         except ApiError as error:
             response = call.reply_error(error)
         except ConnectionError:
             response = web.Response(status=call.status)
         except Exception:
-            log.exception("A request failed", extra={"request_id": call.id})
-            response = call.reply_error(ApiError(500, f"The frontend failed. Its log has request {call.id}."))
+            response = call.reply_error(_own_failure(call))
         finally:
-            call.log_and_count()
+            if is_logged:
+                call.log_and_count()
             if self._tracer and span:
                 self._tracer.end(call, span)
         if call.closes:
             response.force_close()
         return response
 
-    async def _route(self, call: Call) -> web.StreamResponse:
-        path = call.http.path
-        method = "GET" if path in self._documents else "POST" if path in reading.PATHS else None
-        if method:
-            call.route = path
+    def _resolve(self, path: str) -> tuple[str, str]:
+        """The path without the prefix and a trailing slash, and its route."""
+        path = path.rstrip("/")
+        prefix = self._options.path_prefix
+        if prefix and path.startswith(f"{prefix}/"):
+            rest = path.removeprefix(prefix)
+            if (route := _route_of(rest)) != NO_ROUTE:
+                return rest, route
+        return path, _route_of(path)
+
+    async def _answer(self, call: Call, path: str) -> web.StreamResponse:
+        if call.route in _HEALTH:
+            # It needs no key, so it names no worker and quotes no error.
+            if reason := self._fleet.unavailable_reason():
+                raise ApiError(503, reason)
+            return call.reply(b"")
         if self._keys:
             call.caller = self._keys.caller(call.http.headers)
-        if method is None:
-            raise ApiError(404, f"There is no route {path[:200]!r}.")
+        if call.route == NO_ROUTE:
+            raise ApiError(404, f"There is no route {call.http.path[:200]!r}.")
+        method = "POST" if call.endpoint else "GET"
         if call.http.method != method:
-            response = call.reply_error(ApiError(405, f"{path} takes {method}."))
+            response = call.reply_error(ApiError(405, f"{call.route} takes {method}."))
             response.headers["Allow"] = method
             return response
-        if method == "GET":
-            return call.reply_json(self._documents[path]())
+        if call.endpoint is None:
+            found = documents.document(call.route, path, self._options, self._fleet.catalogue)
+            return call.reply(msgspec.json.encode(found))
+        self._check_served(call.route)
+        memory = Reservation(self._budget)
         self.open_requests += 1
         try:
-            return await self._serve(call)
+            return await self._serve(call, call.endpoint, memory)
         finally:
             self.open_requests -= 1
+            memory.close()
 
-    async def _serve(self, call: Call) -> web.StreamResponse:
-        request = await reading.read_request(call, self._options)
+    def _check_served(self, route: str) -> None:
+        if route in self._served:
+            return
+        if route == forwarding.NATIVE_GENERATE:
+            raise ApiError(501, f"{route} needs `capabilities.nativeGenerate`, which is off.")
+        problem = f"This deployment's task is `{self._options.task}`, so it has no {route}."
+        raise ApiError(404, f"{problem} It serves: {', '.join(self._served)}.")
+
+    async def _serve(self, call: Call, endpoint: Endpoint, memory: Reservation) -> web.StreamResponse:
+        request = await read_request(call, endpoint, self._options, memory, self._pacer)
+        call.record.asked_model = request.model
         events = EventStream(call)
+        if endpoint.streams and request.body.get("stream") is True:
+            self._streams.add(events)
         try:
-            body = await serve(request, events, call.record, self._fleet)
-        except ApiError as error:
-            return await events.fail(error) if events.begun else call.reply_error(error)
-        if not events.begun:
-            return call.reply(*body)
-        call.status = body.status
-        return await events.end(body.content)
+            try:
+                body = await serve(request, events, call.record, self._fleet)
+            except Exception as failure:
+                error = failure if isinstance(failure, ApiError) else _own_failure(call)
+                return await events.fail(error) if events.opened else call.reply_error(error)
+            call.error = body.error
+            if events.opened:
+                return await events.end(body)
+            self._streams.discard(events)
+            return await write_whole(call, body)
+        finally:
+            self._streams.discard(events)
+            events.close()
 
-    def _models(self) -> object:
-        catalogue = self._fleet.catalogue
-        models, base = catalogue.models(), catalogue.last_model
-        entries = [
-            {
-                "id": name,
-                "object": "model",
-                "created": model.created if model else 0,
-                "owned_by": "vllm",
-                "root": model.source if model else None,
-                "parent": None if name in models else next(iter(models)),
-                "max_model_len": model.max_length if model else catalogue.notice.max_model_len,
-            }
-            for name, model in (models | dict.fromkeys(catalogue.adapters(), base)).items()
-        ]
-        return {"object": "list", "data": entries}
+
+def _route_of(path: str) -> str:
+    if path in _ROUTES:
+        return path
+    return documents.MODEL if path.startswith(f"{documents.MODELS}/") else NO_ROUTE
+
+
+def _own_failure(call: Call) -> ApiError:
+    log.exception("A request failed", extra={"request_id": call.id})
+    return ApiError(500, f"The frontend failed. Its log has request {call.id}.")
 
 
 def _preflight(call: Call) -> web.Response:
-    """Like `vllm serve`, lets pages of any origin call the API. They still need a key."""
     response = call.reply(b"")
     response.headers["Access-Control-Allow-Methods"] = "GET, POST"
     response.headers["Access-Control-Allow-Headers"] = call.header("Access-Control-Request-Headers")

@@ -1,79 +1,101 @@
-"""A request's body as a JSON object, within the limits on size, time, nesting and list length."""
+"""Reads a request's body, within the limits on its size, its time and the frontend's memory."""
 
 import asyncio
 import codecs
-from typing import Any
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
 
-import msgspec
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
+from tokenyard_frontend.memory import Reservation
 
-# An empty list is 3 bytes of JSON and 60 of memory, so the size alone does not bound the cost.
-_MOST_BRACKETS = 2_000_000
-_LISTS = ("messages", "tools", "documents", "logit_bias")
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# While a request is prepared, its body exists as bytes, as parsed text, as a prompt and as a message.
+COPIES = 5
+_PIECE_BYTES = 2**20
+# HTTP allows windows of 8 MiB (RFC 9659). A frame could otherwise ask for 128 MiB.
+_ZSTD_OPTIONS = {int(zstd.DecompressionParameter.window_log_max): 23}
 
 
-async def read(request: web.BaseRequest, options: FrontendOptions) -> bytes:
+async def read(request: web.BaseRequest, options: FrontendOptions, memory: Reservation) -> bytes:
+    """Memory is reserved as the bytes come, so a head alone takes none, whatever length it promises."""
     if request.content_type != "application/json":
         raise ApiError(400, "The request needs the header `Content-Type: application/json`.")
+    encoding = request.headers.get("Content-Encoding", "").lower()
+    if encoding in ("br", "compress"):
+        raise ApiError(415, f"The Content-Encoding `{encoding}` is not read. Use gzip, deflate or zstd.")
     _check_size(request.content_length or 0, options)
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     try:
-        if request.content.is_eof():
-            body = request.content.read_nowait()
-        else:
-            async with asyncio.timeout(options.body_timeout):
-                body = await _read_rest(request, options)
+        body = await _receive(request, options, memory)
     except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {options.body_timeout:g} seconds.") from None
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        raise ApiError(400, "The body is cut short, or does not match its Content-Encoding.") from None
-    _check_size(len(body), options)
+        problem = f"The body did not arrive within {options.body_timeout:g} seconds"
+        raise ApiError(408, f"{problem} (frontend.limits.bodyTimeout).") from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise ApiError(400, "The body is cut short, or its chunks are malformed.") from None
+    if encoding in ("gzip", "deflate", "zstd"):
+        body = await _decompress(body, encoding, options, memory)
     return body.removeprefix(codecs.BOM_UTF8)
 
 
-async def _read_rest(request: web.BaseRequest, options: FrontendOptions) -> bytes:
-    parts, size = [], 0
-    async for part in request.content.iter_any():
-        parts.append(part)
-        _check_size(size := size + len(part), options)
-    return b"".join(parts)
+async def _receive(request: web.BaseRequest, options: FrontendOptions, memory: Reservation) -> bytes:
+    if request.content.is_eof():
+        whole = request.content.read_nowait()
+        _check_size(len(whole), options)
+        await memory.wait_to_grow(COPIES * len(whole))
+        return whole
+    body = io.BytesIO()
+    async with asyncio.timeout(options.body_timeout):
+        async for piece in request.content.iter_any():
+            await _append(body, piece, options, memory)
+    return body.getvalue()
+
+
+async def _decompress(packed: bytes, encoding: str, options: FrontendOptions, memory: Reservation) -> bytes:
+    """In a thread and piece by piece, because a few bytes can stand for very many."""
+    body, pieces = io.BytesIO(), _pieces(packed, encoding)
+    try:
+        while piece := await asyncio.to_thread(next, pieces, b""):
+            await _append(body, piece, options, memory)
+    except (OSError, EOFError, zlib.error, zstd.ZstdError):
+        raise ApiError(
+            400, f"The body is cut short, or is not {encoding} as its Content-Encoding says."
+        ) from None
+    memory.shrink(COPIES * len(packed))
+    return body.getvalue()
+
+
+def _pieces(packed: bytes, encoding: str) -> Iterator[bytes]:
+    if encoding == "deflate":
+        stream = zlib.decompressobj()
+        while piece := stream.decompress(packed, _PIECE_BYTES):
+            yield piece
+            packed = stream.unconsumed_tail
+        if not stream.eof:
+            raise EOFError
+        return
+    source = io.BytesIO(packed)
+    with gzip.open(source) if encoding == "gzip" else zstd.open(source, options=_ZSTD_OPTIONS) as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece
+
+
+async def _append(body: io.BytesIO, piece: bytes, options: FrontendOptions, memory: Reservation) -> None:
+    _check_size(body.tell() + len(piece), options)
+    await memory.wait_to_grow(COPIES * len(piece))
+    body.write(piece)
 
 
 def _check_size(size: int, options: FrontendOptions) -> None:
     if size > options.body_size:
         raise ApiError(413, f"The body is larger than {options.body_size} bytes (frontend.limits.bodySize).")
-
-
-def parse(raw: bytes, options: FrontendOptions) -> dict[str, Any]:
-    brackets = raw.count(b"[") + raw.count(b"{")
-    if brackets > _MOST_BRACKETS:
-        raise ApiError(413, f"The body has more than {_MOST_BRACKETS} opening brackets.")
-    try:
-        body = msgspec.json.decode(raw)
-        too_deep = brackets > options.nesting and _deeper_than(body, options.nesting)
-    except RecursionError:
-        too_deep = True
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
-    if too_deep:
-        raise ApiError(400, f"The body is nested deeper than {options.nesting} (frontend.limits.nesting).")
-    if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    for field in _LISTS:
-        if isinstance(items := body.get(field), list | dict) and len(items) > options.list_length:
-            problem = f"`{field}` has more than {options.list_length} entries (frontend.limits.listLength)."
-            raise ApiError(400, problem, field)
-    return body
-
-
-def _deeper_than(value: Any, most: int) -> bool:
-    level = [value]
-    for _ in range(most):
-        members = (c.values() if isinstance(c, dict) else c for c in level if isinstance(c, list | dict))
-        level = [inner for group in members for inner in group if isinstance(inner, list | dict)]
-    return bool(level)

@@ -1,4 +1,4 @@
-"""One request to the API, from its first byte to its log line."""
+"""One request to the API: who sent it, the headers of its reply, and its log line."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,21 +11,31 @@ from aiohttp import web
 from tokenyard_api.errors import ApiError
 from tokenyard_api.logs import RequestLog
 from tokenyard_frontend import metrics
-from tokenyard_frontend.dialects import anthropic
+from tokenyard_frontend.dialects import errors
+from tokenyard_frontend.dialects.endpoints import Endpoint
 from tokenyard_frontend.request import Record
 
 log = RequestLog("tokenyard_frontend.requests")
 
 _PLAIN = re.compile(r"[ -~]{1,1024}")
+# Anything else in an error's `param` could be the client's text.
+_FIELD = re.compile(r"[A-Za-z0-9_.\[\]]{1,100}")
+_HUNG_UP = 499
+NO_ROUTE = "other"
 
 
 @dataclass(slots=True)
 class Call:
+    """The HTTP side of a request."""
+
     http: web.BaseRequest
+    # The path if it is one of ours, or else NO_ROUTE.
+    route: str
+    endpoint: Endpoint | None
     # Whether the reply is its connection's last.
-    closes: bool = False
-    # The path, if it is one of ours.
-    route: str = "other"
+    closes: bool
+    # Whether it comes from a web page that may read the reply.
+    cross_origin: bool = False
     caller: str = ""
     id: str = field(init=False)
     # Whether the client chose the id.
@@ -33,40 +43,47 @@ class Call:
     # Of the frontend's own span, if it makes one.
     traceparent: str = ""
     record: Record = field(default_factory=Record)
-    # What became of it. It stays 499 if the client hangs up.
-    status: int = 499
+    # What became of it. An error counts even if the client hangs up before it has read that.
+    error: ApiError | None = None
+    complete: bool = False
 
     def __post_init__(self) -> None:
         given = self.header("X-Request-Id")
-        self.named, self.id = bool(given), given or token_hex(16)
+        self.named = bool(given)
+        self.id = given or token_hex(16)
+
+    @property
+    def status(self) -> int:
+        if self.error:
+            return self.error.status
+        return 200 if self.complete else _HUNG_UP
+
+    @property
+    def errors(self) -> errors.ErrorShape:
+        return self.endpoint.errors if self.endpoint else errors.OPENAI
 
     def header(self, name: str) -> str:
         """A header's value, if it is plain enough to pass on and to log."""
         value = self.http.headers.get(name, "")
-        return value if _PLAIN.fullmatch(value) else ""
+        return value if value and _PLAIN.fullmatch(value) else ""
 
     def headers(self, content_type: str) -> dict[str, str]:
-        headers = {"Content-Type": content_type, "X-Request-Id": self.id}
+        headers = dict.fromkeys(self.errors.id_headers, self.id)
+        headers["Content-Type"] = content_type
         if self.closes:
             headers["Connection"] = "close"
-        if "Origin" in self.http.headers:
+        if self.cross_origin:
             headers["Access-Control-Allow-Origin"] = "*"
+            headers["Vary"] = "Origin"
         return headers
 
-    def reply(
-        self, content: bytes, status: int = 200, content_type: str = "application/json"
-    ) -> web.Response:
-        self.status = status
-        return web.Response(body=content, status=status, headers=self.headers(content_type))
-
-    def reply_json(self, value: object, status: int = 200) -> web.Response:
-        return self.reply(msgspec.json.encode(value), status)
-
-    def error_body(self, error: ApiError) -> dict[str, object]:
-        return anthropic.error_body(error) if self.http.path in anthropic.ROUTES else error.body()
+    def reply(self, content: bytes, content_type: str = "application/json") -> web.Response:
+        self.complete = True
+        return web.Response(body=content, status=self.status, headers=self.headers(content_type))
 
     def reply_error(self, error: ApiError) -> web.Response:
-        response = self.reply_json(self.error_body(error), error.status)
+        self.note_error(error)
+        response = self.reply(msgspec.json.encode(self.errors.body(error)))
         if error.final:
             response.headers["X-Should-Retry"] = "false"
         if error.status in (429, 503):
@@ -77,12 +94,18 @@ class Call:
             response.force_close()
         return response
 
+    def note_error(self, error: ApiError) -> None:
+        # Its traceback would keep the request's body alive, in a cycle, after the memory is given back.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        self.error = error
+
     def log_and_count(self) -> None:
         record = self.record
         usage = record.usage
+        status = self.status
         seconds = monotonic() - record.began
         first_token = record.first_token_seconds
-        metrics.series(metrics.REQUESTS, self.route, self.status, self.caller).inc()
+        metrics.series(metrics.REQUESTS, self.route, status, self.caller).inc()
         metrics.series(metrics.DURATION, self.route).observe(seconds)
         if usage.prompt:
             metrics.series(metrics.PROMPT_TOKENS, self.caller).inc(usage.prompt)
@@ -92,7 +115,7 @@ class Call:
             "Request",
             request_id=self.id,
             route=self.route,
-            status=self.status,
+            status=status,
             caller=self.caller,
             model=record.model,
             worker=record.worker,
@@ -103,4 +126,12 @@ class Call:
             cached_tokens=usage.cached,
             output_tokens=usage.output,
             seconds=round(seconds, 4),
+            **self._about_error(),
         )
+
+    def _about_error(self) -> dict[str, str | None]:
+        """An error's message may quote the request, so the log never has it."""
+        if self.error is None:
+            return {}
+        param = self.error.param or ""
+        return {"error_type": self.error.type, "error_field": param if _FIELD.fullmatch(param) else None}

@@ -1,84 +1,159 @@
 """A stream of server-sent events that can be written to without awaiting."""
 
 import asyncio
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic
+from typing import cast
 
 from aiohttp import HttpVersion11, web
 
 from tokenyard_api.errors import ApiError
 from tokenyard_frontend import metrics
-from tokenyard_frontend.dialects.replies import DONE, event
+from tokenyard_frontend.dialects.replies import Body
 from tokenyard_frontend.server.call import Call
+from tokenyard_frontend.server.connections import Connection
+from tokenyard_frontend.server.writing import write_pieces
 
-# These name their events, and end without [DONE].
-_NAMED_EVENTS = ("/v1/messages", "/v1/responses")
-# A client that is this far behind is not reading, and is cut off. It delays nobody else meanwhile.
-MOST_UNREAD_BYTES = 32 * 2**20
-_CHECK_EVERY_BYTES = 2**16
+# Load balancers cut a connection that is silent for 30 or 60 seconds.
+_QUIET_SECONDS = 15
+# How often what the client has not read is counted against the budget.
+_COUNT_EVERY_BYTES = 2**16
+_COMMENT = b": keep-alive\n\n"
+# The second header tells nginx not to hold the events back.
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+Backlog = deque[bytes | Iterator[bytes]]
 
 
 class _Response(web.StreamResponse):
-    # The head goes with the first events, and wakes the client once.
+    """Its head goes out with the first events, and wakes the client once."""
+
     _send_headers_immediately = False
 
 
 class EventStream:
     """The first event opens it, so that an error before the first token can still be an HTTP error.
 
-    After that, `send` writes to the socket itself. Going through a task for each stream would cost a
-    quarter more CPU for each token.
+    A task writes the head, and any event that is made in pieces. While it runs, later events wait in a
+    backlog. At other times `send` writes to the socket itself: going through a task for each stream would
+    cost a quarter more CPU for each token.
     """
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._held: list[bytes] | None = []
-        self._opening: asyncio.Task[web.StreamResponse] | None = None
-        self.begun = False
-        self._unchecked = 0
-        self._chunked = call.http.version >= HttpVersion11
+        self._connection = cast(Connection, call.http.protocol)
         self._transport = call.http.transport
+        self._chunked = call.http.version >= HttpVersion11
+        self._response: _Response | None = None
+        self._backlog: Backlog | None = deque()
+        self._writer: asyncio.Task[None] | None = None
+        self.begun = False
+        self.next_number = 0
+        self._uncounted = 0
+        self._quiet_seconds = 0
+
+    @property
+    def opened(self) -> bool:
+        """Whether the client has a 200, perhaps with nothing but comments after it."""
+        return self._writer is not None
 
     def send(self, events: bytes) -> None:
-        if self._held is not None:
-            self._held.append(events)
-            if not self.begun:
-                self.begun = True
-                self._opening = asyncio.create_task(self._open())
-            return
         transport = self._transport
         if transport is None or transport.is_closing():
             return
         size = len(events)
-        transport.write(b"%x\r\n%b\r\n" % (size, events) if self._chunked else events)
-        self._unchecked += size
-        if self._unchecked > _CHECK_EVERY_BYTES:
-            self._unchecked = 0
-            if transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
-                transport.abort()
+        if self._backlog is None and self.begun:
+            transport.write(b"%x\r\n%b\r\n" % (size, events) if self._chunked else events)
+        else:
+            self._begin()
+            self._hold(events)
+        self._quiet_seconds = 0
+        self._uncounted += size
+        if self._uncounted > _COUNT_EVERY_BYTES:
+            self._uncounted = 0
+            self._connection.count_buffers()
 
-    async def end(self, last: bytes) -> web.StreamResponse:
-        assert self._opening, "an event has been sent"
-        response = await self._opening
-        await response.write_eof(last)
-        return response
+    def send_in_pieces(self, events: Iterator[bytes]) -> None:
+        self._begin()
+        self._hold(events)
+
+    def note_second(self) -> None:
+        """Called once a second. A stream that has been quiet for long gets a comment, and its head first."""
+        self._quiet_seconds += 1
+        if self._quiet_seconds >= _QUIET_SECONDS and not self._backlog:
+            self._hold(_COMMENT)
+
+    async def end(self, body: Body) -> web.StreamResponse:
+        if body.error and not self.begun:
+            return await self.fail(body.error)
+        if isinstance(body.content, bytes):
+            return await self._end_with(body.content)
+        self._hold(body.content)
+        return await self._end_with(b"")
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
-        call = self._call
-        call.status = error.status
-        if call.route in _NAMED_EVENTS:
-            return await self.end(b"event: error\n" + event({"type": "error"} | call.error_body(error)))
-        return await self.end(event(error.body()) + DONE)
+        self._call.note_error(error)
+        return await self._end_with(self._call.errors.last_events(error, self.next_number))
 
-    async def _open(self) -> web.StreamResponse:
-        headers = self._call.headers("text/event-stream; charset=utf-8")
-        # The second header tells nginx not to hold the events back.
-        response = _Response(headers=headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+    def close(self) -> None:
+        if self._writer:
+            self._writer.cancel()
+        self._backlog = None
+        self._transport = None
+        self._connection.backlog_bytes = 0
+
+    def _begin(self) -> None:
+        if not self.begun:
+            self.begun = True
+            metrics.FIRST_TOKEN.observe(monotonic() - self._call.record.began)
+
+    def _hold(self, events: bytes | Iterator[bytes]) -> None:
+        self._quiet_seconds = 0
+        if self._backlog is None:
+            self._backlog = deque()
+        if not self._writer or self._writer.done():
+            self._writer = asyncio.create_task(self._write_backlog(self._backlog))
+        if isinstance(events, bytes):
+            self._connection.backlog_bytes += len(events)
+        self._backlog.append(events)
+
+    async def _write_backlog(self, backlog: Backlog) -> None:
         # If the client has gone, the request's own task learns of it.
         with suppress(ConnectionError):
-            await response.prepare(self._call.http)
-            held = b"".join(self._held or ())
-            self._held = None
-            await response.write(held)
-        metrics.FIRST_TOKEN.observe(monotonic() - self._call.record.began)
-        return response
+            if self._response is None:
+                headers = self._call.headers("text/event-stream; charset=utf-8") | _HEADERS
+                self._response = _Response(headers=headers)
+                await self._response.prepare(self._call.http)
+            while backlog:
+                if ready := self._take_ready(backlog):
+                    await self._response.write(ready)
+                elif backlog:
+                    await write_pieces(self._call, self._response, self._pieces(backlog))
+            self._backlog = None
+
+    async def _end_with(self, last: bytes) -> web.StreamResponse:
+        self._quiet_seconds = 0
+        # A comment may start another writer meanwhile.
+        while self._writer and not self._writer.done():
+            await self._writer
+        if self._response is None or self._backlog is not None:
+            raise ConnectionResetError
+        await self._response.write_eof(last)
+        self._call.complete = True
+        return self._response
+
+    def _take_ready(self, backlog: Backlog) -> bytes:
+        """The events before the first one that is still to be made."""
+        ready = bytearray()
+        while backlog and isinstance(backlog[0], bytes):
+            ready += cast(bytes, backlog.popleft())
+        self._connection.backlog_bytes -= len(ready)
+        return bytes(ready)
+
+    def _pieces(self, backlog: Backlog) -> Iterator[bytes]:
+        """An entry leaves the backlog only when all of it has been made."""
+        while backlog and not isinstance(events := backlog[0], bytes):
+            yield from events
+            backlog.popleft()

@@ -5,24 +5,16 @@ from typing import Any
 
 import msgspec
 
-from tokenyard_api import forwarding
 from tokenyard_api.options import FrontendOptions
-from tokenyard_frontend.dialects.embeddings.inputs import EmbeddingRequest
-from tokenyard_frontend.dialects.native import NativeRequest
-from tokenyard_frontend.dialects.requests import ChatRequest, CompletionRequest
+from tokenyard_frontend.dialects.endpoints import ENDPOINTS, served_paths
 
-_BODIES: dict[str, type] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/embeddings": EmbeddingRequest,
-    forwarding.NATIVE_GENERATE: NativeRequest,
-}
 _REPLIES = {"200": {"description": "As from `vllm serve`."}, "default": {"description": "An `error` object."}}
 
 
 def document(options: FrontendOptions) -> dict[str, Any]:
-    posts = [*forwarding.ROUTES[options.task], *[forwarding.NATIVE_GENERATE] * options.native_generate]
-    bodies = [_BODIES.get(path, dict[str, Any]) for path in posts]
+    posts = served_paths(options)
+    fast_paths = (ENDPOINTS[path].fast_path for path in posts)
+    bodies = [fast_path.schema if fast_path else dict[str, Any] for fast_path in fast_paths]
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     paths: dict[str, Any] = {
         path: {"get": {"responses": _REPLIES}} for path in ("/health", "/v1/models", "/version")
@@ -33,6 +25,7 @@ def document(options: FrontendOptions) -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tokenyard", "version": version("tokenyard")},
+        "servers": [{"url": options.path_prefix or "/"}],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         "security": [{"key": []}] if options.api_keys else [],

@@ -190,8 +190,8 @@ class Link:
             try:
                 if stream.take_token(token):
                     self._complete(number, stream)
-            except Exception:
-                self._give_up(number, stream)
+            except Exception as error:
+                self._give_up(number, stream, error)
         metrics.TOKEN_GAP.observe(now - before, in_step)
         self._last_step = now
         for output in step.outputs:
@@ -214,8 +214,8 @@ class Link:
         try:
             if stream.take_output(output):
                 self._complete(number, stream)
-        except Exception:
-            self._give_up(number, stream)
+        except Exception as failure:
+            self._give_up(number, stream, failure)
 
     def _complete(self, number: int, stream: Stream) -> None:
         self._close(number)
@@ -223,11 +223,13 @@ class Link:
         if not stream.ended.done():
             stream.ended.set_result(None)
 
-    def _give_up(self, number: int, stream: Stream) -> None:
+    def _give_up(self, number: int, stream: Stream, error: Exception) -> None:
         """One request's trouble must not end the link for the others."""
-        log.exception("Could not handle a worker's output")
+        if not isinstance(error, ApiError):
+            log.exception("Could not handle a worker's output")
+            error = ApiError(500, "The frontend could not handle the engine's output.")
         self._close(number)
-        stream.slot.interrupt(ApiError(500, "The frontend could not handle the engine's output."))
+        stream.slot.interrupt(error)
 
 
 def _error_in(output: Output) -> WorkerError | None:

@@ -11,10 +11,12 @@ from msgspec import Meta, Struct
 from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import EmbedInput
+from tokenyard_frontend.admission.isolation import CacheSalt
 from tokenyard_frontend.dialects.embeddings.characters import splits_alike
-from tokenyard_frontend.dialects.prompts import prompt_items
-from tokenyard_frontend.dialects.requests import INT32_MAX, CacheSalt, Priority, TokenId, convert
-from tokenyard_frontend.models.conversation import NeedsEngine
+from tokenyard_frontend.dialects.prompts import TOKEN_BYTES, exceeds_context, prompt_items, tokenize
+from tokenyard_frontend.dialects.requests import INT32_MAX, Priority, TokenId, engine_field
+from tokenyard_frontend.memory import Reservation
+from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.models.tokenizer import Side, keep_end
 
@@ -32,6 +34,8 @@ _MOST_TEXT_BYTES = MAX_MESSAGE_BYTES - 1024
 
 
 class EmbeddingRequest(Struct, kw_only=True):
+    """The body of `/v1/embeddings`."""
+
     # A text, token ids, or a list of either.
     input: str | list[str | TokenId | list[TokenId]]
     model: str | None = None
@@ -48,15 +52,12 @@ class EmbeddingRequest(Struct, kw_only=True):
     user: str | None = None
 
 
-def read_request(body: dict[str, Any]) -> EmbeddingRequest:
+def engine_only(body: dict[str, Any]) -> EngineOnly | None:
     if body.get("encoding_format") == "bytes_only":
-        raise NeedsEngine("encoding_format")
+        return EngineOnly.for_field("encoding_format")
     if _holds_messages(body.get("input")):
-        raise NeedsEngine("input", "A conversation as `input`")
-    for field in sorted(ENGINE_FIELDS.keys() & body.keys()):
-        if body[field] not in ENGINE_FIELDS[field]:
-            raise NeedsEngine(field)
-    return convert(body, EmbeddingRequest)
+        return EngineOnly("input", "A conversation as `input`")
+    return engine_field(body, ENGINE_FIELDS)
 
 
 def _holds_messages(given: Any) -> bool:
@@ -65,27 +66,19 @@ def _holds_messages(given: Any) -> bool:
     return isinstance(given, dict) and "role" in given
 
 
-def make_inputs(model: Model, request: EmbeddingRequest) -> list[EmbedInput]:
-    items = prompt_items(request.input, "input")
+def make_inputs(model: Model, request: EmbeddingRequest, memory: Reservation) -> list[EmbedInput]:
+    items = [""] if request.input == "" else prompt_items(request.input, "input")
     limit = _truncation(model, request)
     inputs = []
     for index, item in enumerate(items):
         try:
-            inputs.append(_make_input(model, request, item, limit))
+            inputs.append(_make_input(model, request, item, limit, memory))
         except ApiError as error:
-            raise naming_input(index, error) from None
+            raise _naming_input(index, error) if error.status == 400 else error from None
     return inputs
 
 
-def sample_input_ids(model: Model, body: dict[str, Any]) -> list[int]:
-    """For comparing with the engine's own ids."""
-    (made,) = make_inputs(model, read_request(body))
-    if made.HasField("text"):
-        raise NeedsEngine("input")
-    return list(made.token_ids.ids)
-
-
-def naming_input(index: int, error: ApiError) -> ApiError:
+def _naming_input(index: int, error: ApiError) -> ApiError:
     return ApiError(error.status, f"input[{index}]: {error.message}", f"input[{index}]")
 
 
@@ -100,32 +93,34 @@ def _truncation(model: Model, request: EmbeddingRequest) -> int | None:
 
 
 def _make_input(
-    model: Model, request: EmbeddingRequest, item: str | list[int], limit: int | None
+    model: Model, request: EmbeddingRequest, item: str | list[int], limit: int | None, memory: Reservation
 ) -> EmbedInput:
-    if not item:
+    if item == []:
         raise ApiError(400, "It is empty.")
     made = EmbedInput(dimensions=request.dimensions, cache_salt=request.cache_salt)
     if request.use_activation is not None:
         made.use_activation = request.use_activation
     if isinstance(item, str) and (model.engine_tokenizes or not splits_alike(item)):
         made.text.CopyFrom(_for_engine(request, item, limit))
+        memory.grow(made.ByteSize())
         return made
-    ids = _tokenize(model, request, item, limit) if isinstance(item, str) else item
+    ids = _tokenize(model, request, item, limit, memory) if isinstance(item, str) else item
     if limit:
         ids = keep_end(ids, limit, request.truncation_side or model.settings.truncation_side)
     if not ids:
-        raise ApiError(400, "It has no tokens.")
+        raise ApiError(400, "It is empty once it is tokenized.")
     if len(ids) > model.max_length:
         raise _too_long(model, f"{len(ids)} tokens")
     if isinstance(item, list) and (largest := max(ids)) >= model.vocab_size:
         raise ApiError(400, f"Token id {largest} is out of vocabulary ({model.vocab_size} tokens).")
+    memory.grow(TOKEN_BYTES * len(ids))
     made.token_ids.ids.extend(ids)
     return made
 
 
 def _for_engine(request: EmbeddingRequest, text: str, limit: int | None) -> EmbedInput.Text:
     if len(text.encode()) > _MOST_TEXT_BYTES:
-        raise ApiError(413, "It is too large to send to a worker.")
+        raise ApiError(413, "An input is too large to send to a worker.")
     return EmbedInput.Text(
         text=text,
         add_special_tokens=request.add_special_tokens is not False,
@@ -134,23 +129,19 @@ def _for_engine(request: EmbeddingRequest, text: str, limit: int | None) -> Embe
     )
 
 
-def _tokenize(model: Model, request: EmbeddingRequest, text: str, limit: int | None) -> list[int]:
-    tokenizer, side, special = (
-        model.tokenizer,
-        request.truncation_side,
-        request.add_special_tokens is not False,
-    )
-    most = model.max_length * tokenizer.longest_token
+def _tokenize(
+    model: Model, request: EmbeddingRequest, text: str, limit: int | None, memory: Reservation
+) -> list[int]:
+    side, most = request.truncation_side, model.max_length * model.tokenizer.longest_token
     if len(text) > most and not limit:
         raise _too_long(model, f"{len(text)} characters")
     if side:
         text = text[:most] if side == "right" else text[-most:]
     if model.settings.do_lower_case:
         text = text.lower()
-    # vLLM keeps the special tokens only if the request names no side.
-    if limit and not side:
-        return tokenizer.encode_truncated(text, limit, model.settings.truncation_side, special_tokens=special)
-    return tokenizer.encode(text, special_tokens=special)
+    if not limit and exceeds_context(model, text):
+        raise _too_long(model, f"at least {model.max_length + 1} tokens")
+    return tokenize(model, text, limit, side, request.add_special_tokens is not False, memory)
 
 
 def _too_long(model: Model, size: str) -> ApiError:

@@ -1,0 +1,1 @@
+"""Abusive clients beside ordinary ones, against a frontend with its default limits."""

@@ -1,0 +1,116 @@
+"""Shares the frontend's one core between new requests and the streams that it has accepted.
+
+Each turn of the event loop starts only a few requests, so tokens and probes are never behind more than
+those. The others wait in order. Once the first of them has waited for half a second, the core cannot carry
+the load, and new requests are refused. Time is CPU time here: a frontend that was paused is not overloaded.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from time import process_time, thread_time
+from typing import NamedTuple, TypeVar
+
+from tokenyard_api.errors import ApiError
+
+T = TypeVar("T")
+
+# A larger body is parsed and tokenized in a thread, while the streams flow.
+INLINE_BYTES = 32 * 2**10
+_HUGE_BYTES = 2**20
+# A turn starts requests of so many bytes in all. Starting one costs as much as its first bytes do.
+_TURN_BYTES = 64 * 2**10
+_START_BYTES = 2 * 2**10
+# After a turn that took longer, the next one starts a single request.
+_SLOW_TURN_SECONDS = 0.05
+_MOST_WAIT_SECONDS = 0.5
+
+
+class _Waiter(NamedTuple):
+    """A request in the queue."""
+
+    turn: asyncio.Future[None]
+    cost: int
+    since: float
+
+
+class _Thread:
+    """A thread for large bodies, and the queue before it."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1)
+        # When each piece of work that is not done yet came, by the process's CPU time. The first is running.
+        self._arrivals: dict[object, float] = {}
+
+    async def run(self, work: Callable[[], T]) -> T:
+        now = process_time()
+        first_waiting = next(islice(self._arrivals.values(), 1, None), now)
+        if now - first_waiting > _MOST_WAIT_SECONDS:
+            raise _overloaded()
+        self._arrivals[work] = now
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, work)
+        finally:
+            del self._arrivals[work]
+
+
+# Only one huge body is worked on at a time, and it holds up no ordinary long prompt.
+_FOR_LONG_BODIES = _Thread()
+_FOR_HUGE_BODIES = _Thread()
+
+
+async def run(body_size: int, work: Callable[[], T]) -> T:
+    """Does `work`, whose cost follows the size of a request's body."""
+    if body_size <= INLINE_BYTES:
+        return work()
+    return await (_FOR_HUGE_BODIES if body_size > _HUGE_BYTES else _FOR_LONG_BODIES).run(work)
+
+
+def _overloaded() -> ApiError:
+    return ApiError(429, "The frontend has more requests than its CPU can carry (frontend.replicas).")
+
+
+class Pacer:
+    """Spreads the starts of requests over the turns of the event loop."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[_Waiter] = deque()
+        # The bytes that this turn may still start.
+        self._allowance = _TURN_BYTES
+        self._in_turn = False
+
+    def check_load(self) -> None:
+        if self._waiting and thread_time() - self._waiting[0].since > _MOST_WAIT_SECONDS:
+            raise _overloaded()
+
+    async def wait_for_turn(self, body_size: int) -> None:
+        cost = _START_BYTES + min(body_size, INLINE_BYTES)
+        if not self._in_turn:
+            self._begin_turn(thread_time())
+        if self._allowance > 0 and not self._waiting:
+            self._allowance -= cost
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Waiter(turn, cost, thread_time()))
+        await turn
+
+    def _begin_turn(self, now: float) -> None:
+        self._in_turn = True
+        asyncio.get_running_loop().call_soon(self._end_turn, now)
+
+    def _end_turn(self, began: float) -> None:
+        self._allowance = _TURN_BYTES
+        self._in_turn = False
+        if not self._waiting:
+            return
+        now = thread_time()
+        if now - began > _SLOW_TURN_SECONDS:
+            self._allowance = 1
+        while self._waiting and self._allowance > 0:
+            waiter = self._waiting.popleft()
+            if not waiter.turn.done():
+                waiter.turn.set_result(None)
+                self._allowance -= waiter.cost
+        self._begin_turn(now)

@@ -1,0 +1,130 @@
+"""A body's bytes as a JSON object, within the limits on its values, its nesting and its lists."""
+
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import msgspec
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.options import FrontendOptions
+from tokenyard_frontend.memory import Reservation
+
+# The parser keeps Python's lock until it is done, even in a thread. These hold that to about 0.1 seconds.
+MOST_OBJECTS = 500_000
+MOST_VALUES = 2_000_000
+# In memory, with what validation makes of them. An empty list is 3 bytes of JSON.
+_OBJECT_BYTES = 160
+_VALUE_BYTES = 48
+_SLICE_BYTES = 2**18
+# Below this size, counting would cost more than it could find.
+_SMALL_BYTES = 2**12
+
+
+def parse(
+    raw: bytes, token_fields: Collection[str], options: FrontendOptions, memory: Reservation
+) -> dict[str, Any]:
+    """Lists of integers in `token_fields` are token ids, and may be of any length."""
+    if len(raw) > _SMALL_BYTES:
+        objects, values = _count(raw)
+        memory.grow(objects * _OBJECT_BYTES + values * _VALUE_BYTES)
+    try:
+        body = msgspec.json.decode(raw)
+    except RecursionError:
+        raise _too_deep(options) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    if (
+        len(raw) > min(_SMALL_BYTES, options.list_length)
+        or raw.count(b"[") + raw.count(b"{") > options.nesting
+    ):
+        text_bytes = _check_shape(body, token_fields, options)
+        # One emoji makes Python keep four bytes for each character of its text, and a prompt is copied twice.
+        memory.grow(3 * max(0, text_bytes - len(raw)))
+    return body
+
+
+def _count(raw: bytes) -> tuple[int, int]:
+    """The strings, lists and objects of a JSON text, and its values, without building any."""
+    objects = values = 0
+    for strings, structure in _outside_strings(raw):
+        objects += strings + structure.count(b"[") + structure.count(b"{")
+        values += structure.count(b",")
+        if objects > MOST_OBJECTS:
+            raise ApiError(413, f"The body has more than {MOST_OBJECTS} strings, lists and objects.")
+        if values > MOST_VALUES:
+            raise ApiError(413, f"The body has more than {MOST_VALUES} values.")
+    return objects, values
+
+
+def _outside_strings(raw: bytes) -> Iterator[tuple[int, bytes]]:
+    """For each slice, the strings that begin in it, and what stands between strings."""
+    inside, escape = False, b""
+    for start in range(0, len(raw), _SLICE_BYTES):
+        text = escape + raw[start : start + _SLICE_BYTES]
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.split(b'"')
+        quotes = len(pieces) - 1
+        yield (quotes + (not inside)) // 2, b"".join(pieces[inside::2])
+        inside ^= quotes % 2 == 1
+
+
+def _check_shape(body: dict[str, Any], token_fields: Collection[str], options: FrontendOptions) -> int:
+    """Gives the bytes that the body's texts take, other than those in ASCII."""
+    if len(body) > options.list_length:
+        raise _too_long(None, options)
+    text_bytes = 0
+    for field, value in body.items():
+        level, depth = [value], 1
+        while level:
+            inner: list[Any] = []
+            for item in level:
+                if type(item) is str:
+                    text_bytes += 0 if item.isascii() else sys.getsizeof(item)
+                elif type(item) in (list, dict):
+                    if depth >= options.nesting:
+                        raise _too_deep(options)
+                    if field in token_fields and _is_token_ids(item):
+                        continue
+                    if len(item) > options.list_length:
+                        raise _too_long(field[:100], options)
+                    inner += item.values() if type(item) is dict else item
+            level, depth = inner, depth + 1
+    return text_bytes
+
+
+def _is_token_ids(item: list[Any] | dict[str, Any]) -> bool:
+    return isinstance(item, list) and bool(item) and type(item[0]) is int and set(map(type, item)) == {int}
+
+
+def _too_deep(options: FrontendOptions) -> ApiError:
+    return ApiError(400, f"The body is nested deeper than {options.nesting} (frontend.limits.nesting).")
+
+
+def _too_long(field: str | None, options: FrontendOptions) -> ApiError:
+    subject = f"A list or object in `{field}`" if field else "The body"
+    problem = f"{subject} has more than {options.list_length} entries (frontend.limits.listLength)."
+    return ApiError(400, problem, field)
+
+
+def count_choices(body: dict[str, Any], options: FrontendOptions) -> int:
+    prompt, sampling = body.get("prompt"), body.get("sampling_params")
+    prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+    asked = [body.get("n"), sampling.get("n") if isinstance(sampling, dict) else None]
+    choices = prompts * max(map(_as_count, asked))
+    if choices > options.choices:
+        raise ApiError(
+            400, f"{choices} choices are more than {options.choices} (frontend.limits.choices).", "n"
+        )
+    return choices
+
+
+def _as_count(value: Any) -> int:
+    try:
+        return max(1, int(float(value or 1)))
+    except (TypeError, ValueError, OverflowError):
+        return 1  # the request's own validation names the fault

@@ -1,0 +1,100 @@
+"""The table of the routes that need a worker."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tokenyard_api import forwarding
+from tokenyard_api.options import FrontendOptions
+from tokenyard_api.stubs.link_pb2 import Capabilities
+from tokenyard_frontend.dialects import chat, completions, native
+from tokenyard_frontend.dialects.embeddings import inputs
+from tokenyard_frontend.dialects.embeddings.reply import EmbeddingReply
+from tokenyard_frontend.dialects.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorShape
+from tokenyard_frontend.dialects.replies import Events, Json, Reply
+from tokenyard_frontend.dialects.requests import ChatRequest, CompletionRequest
+from tokenyard_frontend.models.conversation import EngineOnly
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.request import Request
+
+
+class FastPath(NamedTuple):
+    """How the frontend answers a route itself, with only token ids on the link."""
+
+    # It validates the body.
+    schema: type[Struct]
+    # It finds what only vLLM's own handler has.
+    engine_only: Callable[[Json], EngineOnly | None]
+    reply: Callable[[Request, Events, Model, Capabilities], Reply]
+
+
+class Endpoint(NamedTuple):
+    """One route. `forwarding.ROUTES` says which tasks have it."""
+
+    path: str
+    # A body must have at least one of these fields.
+    required: tuple[str, ...]
+    # Without one, vLLM's own handler answers every request.
+    fast_path: FastPath | None = None
+    # The fields that may hold lists of token ids, which `listLength` does not limit.
+    token_fields: tuple[str, ...] = ()
+    streams: bool = False
+    errors: ErrorShape = OPENAI
+    # Its name in OpenTelemetry's conventions, if they have one.
+    operation: str | None = None
+
+
+_SCORED = ("documents", "items", "text_2", "data_2")
+_TABLE = (
+    Endpoint(
+        "/v1/chat/completions",
+        ("messages",),
+        FastPath(ChatRequest, chat.engine_only, chat.ChatReply),
+        token_fields=("allowed_token_ids",),
+        streams=True,
+        operation="chat",
+    ),
+    Endpoint(
+        "/v1/completions",
+        ("prompt", "prompt_embeds"),
+        FastPath(CompletionRequest, completions.engine_only, completions.CompletionReply),
+        token_fields=("prompt", "allowed_token_ids"),
+        streams=True,
+        operation="text_completion",
+    ),
+    Endpoint(
+        forwarding.NATIVE_GENERATE,
+        ("token_ids",),
+        FastPath(native.NativeRequest, native.engine_only, native.NativeReply),
+        token_fields=("token_ids", "sampling_params"),
+        streams=True,
+        operation="text_completion",
+    ),
+    Endpoint(
+        "/v1/embeddings",
+        ("input", "messages"),
+        FastPath(inputs.EmbeddingRequest, inputs.engine_only, EmbeddingReply),
+        token_fields=("input",),
+        operation="embeddings",
+    ),
+    Endpoint("/v1/responses", ("input",), streams=True, errors=RESPONSES, operation="chat"),
+    Endpoint("/v1/messages", ("messages",), streams=True, errors=ANTHROPIC, operation="chat"),
+    Endpoint("/v1/messages/count_tokens", ("messages",), errors=ANTHROPIC),
+    Endpoint("/classify", ("input", "messages"), token_fields=("input",)),
+    Endpoint("/rerank", ("documents",)),
+    Endpoint("/v1/rerank", ("documents",)),
+    Endpoint("/v2/rerank", ("documents",)),
+    Endpoint("/score", _SCORED),
+    Endpoint("/v1/score", _SCORED),
+    Endpoint("/tokenize", ("prompt", "messages")),
+    Endpoint("/detokenize", ("tokens",), token_fields=("tokens",)),
+)
+ENDPOINTS = {endpoint.path: endpoint for endpoint in _TABLE}
+
+
+def served_paths(options: FrontendOptions) -> list[str]:
+    paths = list(forwarding.ROUTES[options.task])
+    if options.native_generate:
+        paths.append(forwarding.NATIVE_GENERATE)
+    return paths

@@ -1,0 +1,53 @@
+"""Decides how a request is answered: on the fast path, or by vLLM's own handler."""
+
+from tokenyard_api.errors import ApiError
+from tokenyard_api.stubs.link_pb2 import Capabilities
+from tokenyard_frontend.admission import cpu
+from tokenyard_frontend.dialects.endpoints import ENDPOINTS, FastPath
+from tokenyard_frontend.dialects.forwarded import ForwardedReply
+from tokenyard_frontend.dialects.replies import Events, Reply
+from tokenyard_frontend.dialects.requests import convert
+from tokenyard_frontend.models.conversation import EngineOnly
+from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.request import Request
+
+
+def check(request: Request) -> None:
+    """Refuses what is wrong whatever the model is."""
+    endpoint = ENDPOINTS[request.route]
+    if all(request.body.get(field) is None for field in endpoint.required):
+        raise ApiError(400, f"`{endpoint.required[0]}` is required.", endpoint.required[0])
+    if endpoint.fast_path and not endpoint.fast_path.engine_only(request.body):
+        convert(request.body, endpoint.fast_path.schema)
+
+
+async def plan(request: Request, model: Model, capabilities: Capabilities, events: Events) -> Reply:
+    """Renders and tokenizes the request for one model."""
+    return await cpu.run(request.size, lambda: _plan(request, model, capabilities, events))
+
+
+def _plan(request: Request, model: Model, capabilities: Capabilities, events: Events) -> Reply:
+    way = _choose(request, model, capabilities)
+    if isinstance(way, FastPath):
+        reply = way.reply(request, events, model, capabilities)
+        request.memory.release_temporary()
+        return reply
+    if not capabilities.forward:
+        problem = f"{way.what} needs vLLM's own handlers, which only `engine.server: bridge` has."
+        raise ApiError(501, problem, way.field)
+    if request.priority and not capabilities.priority:
+        raise ApiError(400, "`priority` needs --scheduling-policy priority.", "priority")
+    return ForwardedReply(request, events, model)
+
+
+def _choose(request: Request, model: Model, capabilities: Capabilities) -> FastPath | EngineOnly:
+    fast_path = ENDPOINTS[request.route].fast_path
+    embeds = request.route == "/v1/embeddings"
+    if fast_path is None or (embeds and not capabilities.embed_input):
+        return EngineOnly(None, request.route)
+    if request.images:
+        return EngineOnly(None, "An image")
+    # The link can carry an embedding's input as text, but not a prompt.
+    if model.engine_tokenizes and not embeds:
+        return EngineOnly(None, f"Tokenizing in the engine ({model.engine_tokenizes})")
+    return fast_path.engine_only(request.body) or fast_path
