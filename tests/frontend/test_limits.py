@@ -19,6 +19,7 @@ from tests.support import raw_http
 from tests.support.frontends import Frontend, Yard, http_client, light_python, streamed_text
 from tests.support.processes import eventually, free_port
 from tokenyard_api.options import FrontendOptions
+from tokenyard_worker.mock.model import Model
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -251,3 +252,22 @@ def test_a_burst_is_served_whole(frontend):
     with ThreadPoolExecutor(4 * (os.cpu_count() or 1) + 64) as clients:
         replies = list(clients.map(lambda n: frontend.complete(f"{n} " * 5000, max_tokens=1), range(150)))
     assert {reply.status_code for reply in replies} == {200}
+
+
+def test_the_queue_holds_its_limit_against_bodies_that_follow_their_heads(yard):
+    frontend = yard.frontend(yard.mock_worker("--max-num-seqs=4"), queue=64).wait_for_workers()
+    body = json.dumps({"prompt": "[mock: hold]", "n": 64}).encode()
+    with ExitStack() as stack:
+        head = raw_http.head(len(body), "Expect: 100-continue")
+        connections = [stack.enter_context(raw_http.connect(frontend, head)) for _ in range(20)]
+        assert all(b" 100 " in connection.recv(100) for connection in connections)
+        for connection in connections:
+            connection.sendall(body)
+        eventually(lambda: frontend.metric("tokenyard_requests_total", status="429") == 19, timeout=20)
+        assert frontend.report().queued <= 64
+
+
+def test_a_long_answer_with_stop_strings_is_whole_and_a_stop_string_has_a_limit(frontend):
+    reply = frontend.complete("x", max_tokens=20_000, ignore_eos=True, stop="never").json()
+    assert reply["choices"][0]["text"] == Model().expected_text("x", 20_000)
+    assert frontend.complete("x", stop="s" * 4097).json()["error"]["param"] == "stop"
