@@ -24,21 +24,25 @@ STREAMS, TOKENS = 16, 2048
 
 async def outputs(model: Path, flags: list[str]) -> list[list[str]]:
     """Through vLLM's public `generate`, with each output serialized as the protocol has it."""
-    from tokenyard_worker.bridge.compat import names as vllm
+    from vllm import SamplingParams
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind
+    from vllm.v1.engine.async_llm import AsyncLLM
+
     from tokenyard_worker.bridge.compat.config import engine_config, parse_flags
 
     options = BridgeOptions(model=str(model))
-    llm = vllm.AsyncLLM.from_vllm_config(engine_config(parse_flags(options, flags, None), options.listen))
+    llm = AsyncLLM.from_vllm_config(engine_config(parse_flags(options, flags, None), options.listen))
 
     async def stream(name: str, kind: Any) -> int:
-        params = vllm.SamplingParams(max_tokens=TOKENS, output_kind=kind, detokenize=False, seed=2)
+        params = SamplingParams(max_tokens=TOKENS, output_kind=kind, detokenize=False, seed=2)
         size = 0
-        async for output in llm.generate(vllm.tokens_input([1]), params, name):
+        async for output in llm.generate(tokens_input([1]), params, name):
             size += len(SequenceOutput(token_ids=output.outputs[0].token_ids).SerializeToString())
         return size
 
     rows = []
-    for kind in vllm.RequestOutputKind:
+    for kind in RequestOutputKind:
         began = time.process_time()
         size = sum(await asyncio.gather(*(stream(f"{kind} {n}", kind) for n in range(STREAMS))))
         costs = (time.process_time() - began) * 1e6, size

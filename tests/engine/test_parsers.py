@@ -57,20 +57,23 @@ class Script:
             chat_request=json.dumps({"tools": TOOLS} | (body or {})).encode(),
         )
 
-    async def play(self, sent=0, step=1, whole=False):
+    async def play(self, sent=0, step=1, whole=False, progress=False):
         """What a worker parses that takes over after `sent` tokens, and whose engine gives `step` at once."""
         from vllm.outputs import CompletionOutput, RequestOutput
 
         from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
-        from tokenyard_worker.bridge.compat.follower import Follower
+        from tokenyard_worker.bridge.compat.outputs import OutputAdapter
         from tokenyard_worker.bridge.compat.sampling import sampling_params
 
-        job, sink = replace(self.job, sent=self.tokens[:sent], final_only=whole), Recorder()
+        job, sink = (
+            replace(self.job, sent=self.tokens[:sent], final_only=whole, progress=progress),
+            Recorder(),
+        )
         chat = await ChatRequest.of(self.renderer, job)
         self.params = sampling_params(job, {}, chat.sampling())
         answer = await ChatAnswer.start(chat, job, self.params)
-        follower = Follower(job, sink, answer, lambda: setattr(self, "aborted", True))
-        step = len(self.tokens) if whole else step
+        adapter = OutputAdapter(job, sink, answer, lambda: setattr(self, "aborted", True))
+        step = len(self.tokens) if whole and not progress else step
         for start in range(sent, len(self.tokens), step):
             last = start + step >= len(self.tokens)
             new = CompletionOutput(
@@ -81,7 +84,7 @@ class Script:
                 None,
                 finish_reason=self.finish if last else None,
             )
-            follower.put(RequestOutput("job", None, job.prompt, None, [new], finished=last))
+            adapter.put(RequestOutput("job", None, job.prompt, None, [new], finished=last))
         self.reported = [token for response, _ in sink.events for token in response.outputs.token_ids]
         self.finish_info = sink.events[-1][0].outputs.finish_info
         return [parsed for _, parsed in sink.events]
@@ -154,3 +157,13 @@ async def test_a_stop_string_is_matched_across_any_cut(script):
     for cut in range(len(unbroken)):
         assert outcome(unbroken[:cut] + await answer.play(sent=cut, step=3)) == expected
         assert answer.finish_info.num_output_tokens == len(unbroken)
+
+
+@pytest.mark.parametrize("stop", [[], ["ure."]])
+async def test_a_whole_answer_reports_its_tokens_on_the_way_and_continues_from_them(script, stop):
+    answer = script(TWO_CALLS, stopping={"stop_strings": stop})
+    expected, tokens = outcome(await answer.play(whole=True)), answer.reported
+    for cut in range(len(tokens) - 3):
+        *on_the_way, last = await answer.play(sent=cut, step=2, whole=True, progress=True)
+        assert on_the_way and not any(on_the_way)
+        assert (outcome([last]), answer.reported) == (expected, tokens[cut:])

@@ -48,14 +48,14 @@ async def play(seed, tapped):
     from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
     from vllm.v1.metrics.stats import IterationStats
 
-    from tokenyard_worker.bridge.compat.follower import Follower
+    from tokenyard_worker.bridge.compat.outputs import OutputAdapter
     from tokenyard_worker.bridge.compat.sampling import sampling_params
     from tokenyard_worker.bridge.compat.tap import Tap
 
     processor, sinks, tasks, metrics, seen = OutputProcessor(None, collect_stats=True), [], [], [], []
     process = processor.process_outputs
     processor.process_outputs = lambda outputs, *rest, **more: (
-        seen.extend(outputs) or process(outputs, *rest, **more)
+        seen.extend(output.request_id for output in outputs) or process(outputs, *rest, **more)
     )
     tap = Tap(processor) if tapped else None
     for number, kind in enumerate(KINDS):
@@ -68,10 +68,8 @@ async def play(seed, tapped):
         )
         processor.add_request(added, None, queue=collector)
         sinks.append(Recorder())
-        follower = Follower(job, sinks[-1], None, lambda: None)
-        tap.attach(collector, follower) if tap else tasks.append(
-            asyncio.create_task(follower.drain(collector))
-        )
+        adapter = OutputAdapter(job, sinks[-1], None, lambda: None)
+        tap.attach(collector, adapter) if tap else tasks.append(asyncio.create_task(adapter.drain(collector)))
     steps = engine_steps(seed, abort=lambda name: processor.abort_requests([name], internal=True))
     for now, step in enumerate(steps):
         stats = IterationStats()
@@ -82,7 +80,7 @@ async def play(seed, tapped):
         await asyncio.sleep(0)
     await asyncio.gather(*tasks)
     assert not (tap and tap._plain), "the tap holds on to requests that have ended"
-    return [sink.events for sink in sinks], metrics, len(seen)
+    return [sink.events for sink in sinks], metrics, seen
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -90,7 +88,9 @@ async def test_the_tap_gives_the_same_outputs_and_metrics(vllm_config, seed):
     *tapped, left_to_vllm = await play(seed, tapped=True)
     *public, all_outputs = await play(seed, tapped=False)
     assert tapped == public
-    assert left_to_vllm < all_outputs
+    assert None in left_to_vllm
+    # A release may find an output's logprobs by its place in the step.
+    assert all(left in (None, own) for left, own in zip(left_to_vllm, all_outputs, strict=True))
 
 
 def test_the_tap_knows_all_that_an_engine_can_say(vllm_config):

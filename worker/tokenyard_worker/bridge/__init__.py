@@ -1,5 +1,5 @@
 """vLLM behind gRPC.
 
-`startup` loads the engine. `engine` takes each job through `sampling` (and `chat`, for the parsers) to
-vLLM, and `follower` brings its output back, by way of the `tap`. `app` serves vLLM's own HTTP handlers.
+`startup` loads the model, and `engine` serves it. All that touches vLLM itself is in `compat`: there,
+`llm` puts the parts together, `generation` and `handlers` carry requests, and each request passes `gate`.
 """

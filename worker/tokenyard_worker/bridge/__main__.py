@@ -17,7 +17,9 @@ from tokenyard_worker.server.lifecycle import announce, serve
 
 def set_environment(options: BridgeOptions) -> None:
     """vLLM reads these as it is imported."""
-    # A process that runs gRPC cannot fork.
+    # The processes that try grammars are forked, and make no calls. gRPC's own handling of that would hang.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    # An engine core cannot be forked from a process that runs gRPC.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     # vLLM would hand out a large step in pieces, and each would be a message.
     os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")

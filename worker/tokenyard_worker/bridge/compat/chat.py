@@ -10,8 +10,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import msgspec
+from vllm.entrypoints.openai.chat_completion.message_assembly import assemble_chat_message_fields
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest, ChatMessage
+from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
+from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.bridge.compat.errors import checked
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import json_object
@@ -44,7 +48,7 @@ class ChatRequest:
             "return_prompt_text": False,
         }
         body = {"messages": []} | json_object(job.chat_request, "chat_request") | rendered
-        chat = cls(renderer, vllm.ChatCompletionRequest.model_validate(body), prompt)
+        chat = cls(renderer, ChatCompletionRequest.model_validate(body), prompt)
         checked(await renderer.render_chat(chat.request))
         return chat
 
@@ -85,20 +89,18 @@ class ChatAnswer:
             "enable_auto_tools": chat.renderer.enable_auto_tools,
             "parser_cls": chat.renderer.parser,
         }
-        self._deltas = vllm.ChatStreamProcessor(chat.request, self._parser, **self._tool_options)
+        self._deltas = ChatStreamProcessor(chat.request, self._parser, **self._tool_options)
         request = SimpleNamespace(
             request_id="", sampling_params=params, prompt_token_ids=chat.prompt, prompt_embeds=None
         )
-        self._detokenizer = vllm.IncrementalDetokenizer.from_new_request(
-            chat.renderer.renderer.tokenizer, request
-        )
+        self._detokenizer = IncrementalDetokenizer.from_new_request(chat.renderer.renderer.tokenizer, request)
         self.ending: Ending | None = None
 
     @classmethod
     async def start(cls, chat: ChatRequest, job: Job, params: Any) -> Self:
-        """Replays the sent tokens. A stream matches its stop strings here, so `params` loses them."""
+        """Replays the sent tokens. With deltas, stop strings are matched here, so `params` loses them."""
         answer = cls(chat, params, streamed=not job.final_only)
-        if not job.final_only:
+        if job.progress or not job.final_only:
             params.stop, params.detokenize = [], False
         for count, token in enumerate(job.sent, 1):
             answer.feed([token])
@@ -140,10 +142,8 @@ class ChatAnswer:
                 enable_auto_tools=self._chat.renderer.enable_auto_tools,
                 model_output_token_ids=self._detokenizer.output_token_ids,
             )
-        fields = vllm.assemble_chat_message_fields(request, *parts, **self._tool_options)
+        fields = assemble_chat_message_fields(request, *parts, **self._tool_options)
         # The role depends on the messages, which only the frontend has.
-        message = vllm.ChatMessage(role="assistant", **fields._asdict()).model_dump(mode="json")
-        reason = vllm.resolve_finish_reason(
-            self.ending and self.ending.reason, request, bool(fields.tool_calls)
-        )
+        message = ChatMessage(role="assistant", **fields._asdict()).model_dump(mode="json")
+        reason = resolve_finish_reason(self.ending and self.ending.reason, request, bool(fields.tool_calls))
         return {"message": message, "finish_reason": reason}

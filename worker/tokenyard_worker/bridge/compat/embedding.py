@@ -6,10 +6,11 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from grpc import StatusCode
+from vllm import PoolingParams
+from vllm.inputs import tokens_input
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import Embedding, EmbedInput, EmbedReply
-from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.bridge.compat.errors import engine_died, from_exception
 from tokenyard_worker.server.embeddings import failed_embedding
 from tokenyard_worker.server.jobs import invalid, unique_id
@@ -69,14 +70,14 @@ class Embedder:
     async def _submit(self, request_id: str, given: EmbedInput, prompt: Prompt) -> Any:
         if isinstance(prompt, WorkerError):
             raise prompt
-        params = vllm.PoolingParams(
+        params = PoolingParams(
             task="embed",
             dimensions=_optional(given, "dimensions"),
             use_activation=_optional(given, "use_activation"),
         )
         if params.dimensions is not None:
             self._check_dimensions(params)
-        tokens = vllm.tokens_input(prompt, cache_salt=given.cache_salt or None)
+        tokens = tokens_input(prompt, cache_salt=given.cache_salt or None)
         return await self._llm.add_request(request_id, tokens, params, priority=given.priority)
 
     def _check_dimensions(self, params: Any) -> None:

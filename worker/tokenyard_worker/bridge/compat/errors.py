@@ -3,9 +3,11 @@
 from typing import Any
 
 from grpc import StatusCode
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenyard_api.errors import WorkerError
-from tokenyard_worker.bridge.compat import names as vllm
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -23,14 +25,14 @@ def engine_died() -> WorkerError:
 def from_exception(error: Exception) -> WorkerError:
     if isinstance(error, WorkerError):
         return error
-    if isinstance(error, vllm.EngineDeadError):
+    if isinstance(error, EngineDeadError):
         return engine_died()
-    return _from_response(vllm.create_error_response(error))
+    return _from_response(create_error_response(error))
 
 
 def checked(result: Any) -> Any:
     """vLLM's handlers return some of their errors."""
-    if isinstance(result, vllm.ErrorResponse):
+    if isinstance(result, ErrorResponse):
         raise _from_response(result)
     return result
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from tokenyard_api.stubs.link_pb2 import EmbedInput, Sample
-from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.bridge.compat.embedding import Embedder
 from tokenyard_worker.bridge.compat.errors import checked
 
@@ -77,7 +78,7 @@ async def make_embedding_samples(renderer: Any, embedder: Embedder) -> list[Samp
 
 async def _render(renderer: Any, body: dict[str, Any]) -> list[int]:
     if "messages" in body:
-        _, (prompt,) = checked(await renderer.render_chat(vllm.ChatCompletionRequest(**body)))
+        _, (prompt,) = checked(await renderer.render_chat(ChatCompletionRequest(**body)))
     else:
-        (prompt,) = checked(await renderer.render_completion(vllm.CompletionRequest(**body)))
+        (prompt,) = checked(await renderer.render_completion(CompletionRequest(**body)))
     return list(prompt["prompt_token_ids"])

@@ -6,11 +6,14 @@ from typing import Any
 
 from google.protobuf.message import Message
 from pydantic import TypeAdapter
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.forwarding import SENT_KEY, guard_steering
 from tokenyard_api.stubs.inference_pb2 import CandidateTokens, GenerateRequest
-from tokenyard_worker.bridge.compat import names as vllm
 from tokenyard_worker.bridge.compat.packed_ids import packed_ids
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import constraint_of, invalid, struct_to_dict, unsupported
@@ -26,15 +29,16 @@ def sampling_params(job: Job, defaults: Mapping[str, Any], adjusted: Mapping[str
     request = job.request
     fields = {name: defaults[name] for name in _DEFAULTS if name in defaults}
     fields |= {"max_tokens": job.max_tokens} | _typed(request) | _logprobs(request)
+    whole = job.final_only and not job.progress
     fields |= _checked_native(job.native_sampling) | dict(adjusted)
     fields |= {
         "stop_token_ids": [*(fields.get("stop_token_ids") or ()), *defaults.get("stop_token_ids", ())],
-        "output_kind": vllm.RequestOutputKind.FINAL_ONLY if job.final_only else vllm.RequestOutputKind.DELTA,
+        "output_kind": RequestOutputKind.FINAL_ONLY if whole else RequestOutputKind.DELTA,
         "detokenize": job.wants_text or bool(fields.get("stop")),
         "flat_logprobs": True,
         "skip_clone": True,
     }
-    params = _validator().validate_python(fields) if job.native_sampling else vllm.SamplingParams(**fields)
+    params = _validator().validate_python(fields) if job.native_sampling else SamplingParams(**fields)
     params._bad_words_token_ids = [words.ids[:] for words in request.decoding.bad_words_token_ids] or None
     if params._bad_words_token_ids and params.bad_words:
         raise invalid("Set bad_words or bad_words_token_ids, not both.", "bad_words")
@@ -52,7 +56,7 @@ def engine_input(job: Job, params: Any, scheduler_resumes: bool, keep_packed: bo
     prompt = _resume(job, params, scheduler_resumes) if job.sent else job.prompt
     packed = keep_packed and not params.detokenize
     ids = packed_ids(prompt) if packed and isinstance(prompt, memoryview) else list(prompt)
-    return vllm.tokens_input(ids, cache_salt=job.request.kv.cache_salt or None)
+    return tokens_input(ids, cache_salt=job.request.kv.cache_salt or None)
 
 
 def _resume(job: Job, params: Any, scheduler_resumes: bool) -> Sequence[int]:
@@ -86,12 +90,10 @@ def request_arguments(job: Job) -> dict[str, Any]:
     if request.HasField("kv_hints"):
         hints = request.kv_hints
         actions = [
-            vllm.KvHintAction(
-                each.action_id, each.action_type, each.action_version, struct_to_dict(each.payload)
-            )
+            KvHintAction(each.action_id, each.action_type, each.action_version, struct_to_dict(each.payload))
             for each in hints.actions
         ]
-        arguments["kv_hints"] = vllm.KvHintsEnvelope(hints.protocol_version, hints.message_id, actions)
+        arguments["kv_hints"] = KvHintsEnvelope(hints.protocol_version, hints.message_id, actions)
     return arguments
 
 
@@ -104,7 +106,7 @@ def _typed(request: GenerateRequest) -> dict[str, Any]:
         "repetition_penalty": _decimal(decoding.repetition_penalty),
         "logit_bias": {token: min(100.0, max(-100.0, bias)) for token, bias in decoding.logit_bias.items()},
         "allowed_token_ids": decoding.allowed_token_ids[:],
-        "structured_outputs": constraint and vllm.StructuredOutputsParams(**constraint),
+        "structured_outputs": constraint and StructuredOutputsParams(**constraint),
         "min_tokens": stopping.min_new_tokens,
         "stop_token_ids": stopping.stop_token_ids[:],
         "stop": stopping.stop_strings[:],
@@ -145,7 +147,7 @@ def _logprobs(request: GenerateRequest) -> dict[str, Any]:
 
 def _checked_native(native: dict[str, Any]) -> dict[str, Any]:
     for key in native:
-        if key not in vllm.SamplingParams.__struct_fields__ or key.startswith("_"):
+        if key not in SamplingParams.__struct_fields__ or key.startswith("_"):
             raise invalid(f"`{key}` is not one of vLLM's sampling parameters.", key)
         if (key in _UNREPORTABLE and native[key]) or (key == "n" and native[key] != 1):
             raise unsupported(f"`{key}` cannot be used in a single stream of tokens.", key)
@@ -158,4 +160,4 @@ def _checked_native(native: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def _validator() -> TypeAdapter[Any]:
-    return TypeAdapter(vllm.SamplingParams)
+    return TypeAdapter(SamplingParams)

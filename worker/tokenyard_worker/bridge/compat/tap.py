@@ -1,17 +1,21 @@
 """The fast way to vLLM's outputs.
 
 For each token, vLLM builds several objects and wakes a task, which costs more than the rest of the
-bridge together. The tap does without both. It has vLLM call each follower directly, and it takes the
+bridge together. The tap does without both. It has vLLM call each adapter directly, and it takes the
 commonest output of all, a plain request's token in mid-stream, before vLLM's output processor sees it.
 For those it keeps the processor's books itself, so vLLM's metrics stay true.
 
-None of this is public. With TOKENYARD_OUTPUT_TAP=0, `Follower.drain` does the job instead.
+None of this is public. With TOKENYARD_OUTPUT_TAP=0, `OutputAdapter.drain` does the job instead.
 """
 
 import os
+from types import SimpleNamespace
 from typing import Any
 
-from tokenyard_worker.bridge.compat.follower import Follower
+from tokenyard_worker.bridge.compat.outputs import OutputAdapter
+
+# Stands in for an output that the tap has taken. vLLM skips it, and may find logprobs by an output's place.
+_TAKEN = SimpleNamespace(request_id=None)
 
 
 def tap_wanted() -> bool:
@@ -21,10 +25,10 @@ def tap_wanted() -> bool:
 class _Plain:
     """A request's books while the tap keeps them. In one place, they cost fewer misses of the CPU's cache."""
 
-    __slots__ = ("_counted", "_follower", "_state", "history", "last_token_at", "send")
+    __slots__ = ("_adapter", "_counted", "_state", "history", "last_token_at", "send")
 
-    def __init__(self, follower: Follower, state: Any) -> None:
-        self._follower, self._state, self.send = follower, state, follower.sink.token
+    def __init__(self, adapter: OutputAdapter, state: Any) -> None:
+        self._adapter, self._state, self.send = adapter, state, adapter.sink.token
         self.history: list[int] = []
         self._counted = 0
         # None while vLLM keeps the books.
@@ -39,7 +43,7 @@ class _Plain:
     def hand_back(self) -> None:
         if self.last_token_at is not None:
             stats, count = self._state.stats, len(self.history) - self._counted
-            self._follower.count += count
+            self._adapter.count += count
             stats.num_generation_tokens += count
             stats.last_token_ts, self.last_token_at = self.last_token_at, None
 
@@ -51,21 +55,21 @@ class Tap:
         self._plain: dict[str, _Plain] = {}
         processor.process_outputs = self._process
 
-    def attach(self, collector: Any, follower: Follower) -> None:
+    def attach(self, collector: Any, adapter: OutputAdapter) -> None:
         request_id = collector.request_id
 
         def put(output: Any) -> None:
             # An abort comes here without passing `_process`.
             if entry := self._plain.get(request_id):
                 entry.hand_back()
-            follower.put(output)
-            if follower.done:
+            adapter.put(output)
+            if adapter.done:
                 self._plain.pop(request_id, None)
 
         collector.put = put
         state = self._processor.request_states.get(request_id)
-        if follower.plain and state and state.stream_interval == 1:
-            self._plain[request_id] = _Plain(follower, state)
+        if adapter.plain and state and state.stream_interval == 1:
+            self._plain[request_id] = _Plain(adapter, state)
         if collector.output is not None:
             put(collector.output)
 
@@ -94,6 +98,7 @@ class Tap:
                     count += 1
                 gaps.append(timestamp - last)
                 entry.last_token_at = timestamp
+                rest.append(_TAKEN)
         if count:
             iteration.num_generation_tokens += count
         return self._process_slowly(rest, timestamp, iteration, **more)

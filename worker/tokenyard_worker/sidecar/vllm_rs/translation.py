@@ -12,6 +12,7 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateRequest, GenerateResponse, ResponseOptions
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 from tokenyard_api.stubs.link_pb2 import Commands, Output, Start, Step
+from tokenyard_worker.bounds import check_request
 from tokenyard_worker.resuming import lost_by_appending
 from tokenyard_worker.sidecar.engine import engine_lost, failed_output
 
@@ -42,6 +43,7 @@ def _request_for(start: Start, priority: bool) -> GenerateRequest:
         request.token_ids.ids[:] = prefixes.unpacked(start.packed_prompt)
     if not request.token_ids.ids:
         raise WorkerError(StatusCode.INVALID_ARGUMENT, "The prompt has no tokens.", "prompt")
+    check_request(request)
     request.request_id += "-" + uuid.uuid4().hex
     request.response.output_text, request.response.output_token_ids = False, True
     request.stopping.ClearField("stop_strings")

@@ -15,8 +15,8 @@ from tokenyard_worker.server.engine import Job, Sink
 _REASONS = {"stop": pb.FinishInfo.STOP, "length": pb.FinishInfo.LENGTH}
 
 
-class Follower:
-    """`abort` ends the request in the engine, for when the follower stops before it does."""
+class OutputAdapter:
+    """`abort` ends the request in the engine, for when the adapter stops before it does."""
 
     def __init__(self, job: Job, sink: Sink, chat: ChatAnswer | None, abort: Callable[[], None]) -> None:
         self.sink, self.plain = sink, job.plain
@@ -73,6 +73,9 @@ class Follower:
                 start = end
             if chat.ending:
                 break
+        if not chat.ending and start < len(tokens):
+            # A whole answer is parsed at its end. Until then, its tokens let another worker continue it.
+            self.sink.respond(self._response(output, slice(start, None), None))
         if chat.ending and not ending:
             self._abort()
 

@@ -1,0 +1,72 @@
+"""`AsyncLLM` as vLLM's handlers see it. They run on the side loop, and it on the main one."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenyard_worker.bridge.side_loop import run_on
+
+
+@dataclass
+class EngineUse:
+    """What the engine does for one forwarded request."""
+
+    # Cancelling one aborts its request in the engine.
+    calls: list[Future[None]] = field(default_factory=list)
+    has_output: bool = False
+    first_output_failed: bool = False
+
+    def note(self, output: Any) -> None:
+        if not self.has_output and output.outputs:
+            self.has_output = True
+            self.first_output_failed = any(each.finish_reason == "error" for each in output.outputs)
+
+
+ENGINE_USE: ContextVar[EngineUse] = ContextVar("engine use")
+
+
+class EngineClient:
+    """Runs the asynchronous methods of `AsyncLLM` on the loop that made this object."""
+
+    def __init__(self, llm: Any) -> None:
+        self._llm, self._loop = llm, asyncio.get_running_loop()
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._llm, name)
+        if inspect.iscoroutinefunction(member):
+            return lambda *arguments, **options: run_on(self._loop, member(*arguments, **options))
+        return member
+
+    def generate(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any]:
+        use = ENGINE_USE.get()
+        return self._relay(self._llm.generate(*arguments, **options), use, use.note)
+
+    def encode(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any]:
+        return self._relay(self._llm.encode(*arguments, **options), ENGINE_USE.get(), lambda _: None)
+
+    async def _relay(
+        self, outputs: AsyncGenerator[Any], use: EngineUse, note: Callable[[Any], None]
+    ) -> AsyncGenerator[Any]:
+        queue: asyncio.Queue[Any] = asyncio.Queue()
+        call_here = asyncio.get_running_loop().call_soon_threadsafe
+
+        async def pump() -> None:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    note(output)
+                    call_here(queue.put_nowait, output)
+
+        call = asyncio.run_coroutine_threadsafe(pump(), self._loop)
+        use.calls.append(call)
+        call.add_done_callback(lambda _: call_here(queue.put_nowait, None))
+        try:
+            while (output := await queue.get()) is not None:
+                yield output
+            await asyncio.wrap_future(call)
+        finally:
+            call.cancel()

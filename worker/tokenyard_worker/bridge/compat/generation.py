@@ -1,0 +1,123 @@
+"""A job's way into vLLM: its parameters (`sampling`), its parsers (`chat`), and where its outputs go."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from tokenyard_api.errors import WorkerError
+from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
+from tokenyard_worker.bridge.compat.adapters import Registry
+from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
+from tokenyard_worker.bridge.compat.errors import from_exception
+from tokenyard_worker.bridge.compat.outputs import OutputAdapter
+from tokenyard_worker.bridge.compat.packed_ids import accept_packed_ids
+from tokenyard_worker.bridge.compat.sampling import engine_input, request_arguments, sampling_params
+from tokenyard_worker.bridge.compat.statistics import Statistics
+from tokenyard_worker.bridge.compat.tap import Tap, tap_wanted
+from tokenyard_worker.bridge.side_loop import run_on
+from tokenyard_worker.server.engine import Job, Sink
+from tokenyard_worker.server.host import in_background
+from tokenyard_worker.server.jobs import constraint_of
+
+
+@dataclass
+class Prepared:
+    """A job in vLLM's terms."""
+
+    params: Any
+    arguments: dict[str, Any]
+    answer: ChatAnswer | None = None
+
+
+@dataclass
+class Pending:
+    """A job that is not in the engine yet."""
+
+    job: Job
+    sink: Sink
+    task: asyncio.Task[None]
+
+
+class Generation:
+    def __init__(
+        self,
+        llm: Any,
+        renderer: Any,
+        side_loop: asyncio.AbstractEventLoop,
+        adapters: Registry,
+        resumes: bool,
+    ) -> None:
+        self._llm, self._renderer, self._side_loop = llm, renderer, side_loop
+        self._adapters, self._resumes = adapters, resumes
+        self._defaults = llm.model_config.get_diff_sampling_param()
+        self._pending: dict[str, Pending] = {}
+        self._tap: Tap | None = None
+        self._statistics: Statistics | None = None
+        if tap_wanted():
+            self._tap, self._statistics = Tap(llm.output_processor), Statistics(llm.logger_manager)
+            # vLLM asks for each request, and transformers looks it up anew each time.
+            llm.renderer.get_eos_token_id = cache(llm.renderer.get_eos_token_id)
+            accept_packed_ids(llm.renderer)
+
+    def update_metrics(self) -> None:
+        if self._statistics:
+            self._statistics.flush()
+
+    async def submit(self, job: Job, sink: Sink) -> None:
+        if job.chat_request or job.native_sampling or constraint_of(job.request):
+            # Parsers and grammars can take seconds, and the caller has other jobs to start and to abort.
+            self._pending[job.id] = Pending(job, sink, asyncio.create_task(self._submit_pending(job, sink)))
+        else:
+            await self._submit(job, sink)
+
+    async def abort(self, job_ids: Sequence[str]) -> None:
+        for job_id in job_ids:
+            if pending := self._pending.pop(job_id, None):
+                pending.task.cancel()
+                finish = FinishInfo(finish_reason=FinishInfo.ABORTED, num_output_tokens=len(pending.job.sent))
+                pending.sink.respond(GenerateResponse(outputs=SequenceOutput(finish_info=finish)))
+        with suppress(EngineDeadError):
+            await self._llm.abort(job_ids)
+
+    async def _submit_pending(self, job: Job, sink: Sink) -> None:
+        try:
+            await self._submit(job, sink)
+        except WorkerError as error:
+            sink.fail(error)
+        finally:
+            self._pending.pop(job.id, None)
+
+    async def _submit(self, job: Job, sink: Sink) -> None:
+        try:
+            if job.chat_request:
+                prepared = await run_on(self._side_loop, self._prepare_chat(job))
+            else:
+                prepared = Prepared(self._params(job, {}), request_arguments(job))
+            if job.request.lora_name:
+                prepared.arguments["lora_request"] = self._adapters.request_for(job.request.lora_name)
+            prompt = engine_input(job, prepared.params, self._resumes, keep_packed=self._tap is not None)
+            collector = await self._llm.add_request(job.id, prompt, prepared.params, **prepared.arguments)
+        except Exception as error:
+            raise from_exception(error) from error
+        adapter = OutputAdapter(job, sink, prepared.answer, lambda: in_background(self.abort([job.id])))
+        if self._tap:
+            self._tap.attach(collector, adapter)
+        else:
+            in_background(adapter.drain(collector))
+
+    async def _prepare_chat(self, job: Job) -> Prepared:
+        chat = await ChatRequest.of(self._renderer, job)
+        params = self._params(job, chat.sampling())
+        answer = await ChatAnswer.start(chat, job, params)
+        return Prepared(params, request_arguments(job) | chat.reasoning_gate(), answer)
+
+    def _params(self, job: Job, adjusted: dict[str, Any]) -> Any:
+        params = sampling_params(job, self._defaults, adjusted)
+        room = self._llm.model_config.max_model_len - len(job.prompt)
+        params.max_tokens = min(params.max_tokens or room, room)
+        return params

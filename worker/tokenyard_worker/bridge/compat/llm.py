@@ -1,0 +1,105 @@
+"""vLLM's `AsyncLLM` and its HTTP application, put together as `vllm serve` does."""
+
+import asyncio
+import gc
+import multiprocessing
+import signal
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn, Self
+
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+
+from tokenyard_api.options import BridgeOptions
+from tokenyard_api.stubs.link_pb2 import Sample
+from tokenyard_worker.bridge.compat.adapters import Registry
+from tokenyard_worker.bridge.compat.card import describe
+from tokenyard_worker.bridge.compat.embedding import Embedder
+from tokenyard_worker.bridge.compat.engine_client import EngineClient
+from tokenyard_worker.bridge.compat.gate import Gate
+from tokenyard_worker.bridge.compat.generation import Generation
+from tokenyard_worker.bridge.compat.handlers import Handlers
+from tokenyard_worker.bridge.compat.launch import Launched
+from tokenyard_worker.bridge.compat.privacy import withhold_content
+from tokenyard_worker.bridge.compat.salts import salt_media
+from tokenyard_worker.bridge.compat.samples import make_embedding_samples, make_samples
+from tokenyard_worker.bridge.side_loop import start_side_loop
+from tokenyard_worker.server.host import in_background
+from tokenyard_worker.server.jobs import invalid
+
+HEALTH_SECONDS = 0.5
+
+
+class Llm:
+    """A loaded model. Its parts take and give only Tokenyard's own types."""
+
+    def __init__(self, app: Any, launched: Launched, options: BridgeOptions, tasks: Sequence[str]) -> None:
+        self._app = app
+        self._llm = llm = launched.llm
+        self._renderer = app.state.online_renderer
+        self.description = describe(app.state, launched, options, tasks)
+        self.takes_embeddings: bool = launched.args.enable_mm_embeds
+        # First, because it forks, and no other thread is busy yet.
+        Gate(llm)
+        salt_media(llm.renderer)
+        self.side_loop = start_side_loop()
+        self.adapters = Registry(app.state)
+        self.handlers = Handlers(app, self.side_loop)
+        self.generation = Generation(
+            llm, self._renderer, self.side_loop, self.adapters, self.description.capabilities.resume
+        )
+        self.embedder = Embedder(llm, lambda ids: in_background(self.generation.abort(ids)))
+
+    @classmethod
+    async def over(cls, launched: Launched, options: BridgeOptions) -> Self:
+        llm = launched.llm
+        await llm.reset_mm_cache()
+        tasks = await llm.get_supported_tasks()
+        app = build_app(launched.args, tasks, llm.model_config)
+        await init_app_state(EngineClient(llm), app.state, launched.args, tasks)
+        # vLLM's handler of engine errors tells the HTTP server to exit.
+        app.state.server = SimpleNamespace(should_exit=False)
+        withhold_content()
+        return cls(app, launched, options, tasks)
+
+    @property
+    def has_died(self) -> bool:
+        return bool(self._llm.errored)
+
+    async def samples(self) -> list[Sample]:
+        if self.description.capabilities.embed_input == "tokens":
+            return await make_embedding_samples(self._renderer, self.embedder)
+        if self.description.card.engine_tokenizes:
+            return []
+        return await make_samples(self._renderer)
+
+    async def tokenize(self, text: str) -> list[int]:
+        if self._llm.tokenizer is None:
+            raise invalid("This engine has no tokenizer. Send token ids.", "prompt")
+        return list(await asyncio.to_thread(self._llm.tokenizer.encode, text))
+
+    async def run(self) -> NoReturn:
+        """Lasts as long as the engine core does."""
+        cores = multiprocessing.active_children()
+        state = self._app.state
+        # This logs vLLM's statistics, and freezes the heap so that collecting garbage stays quick.
+        async with self._app.router.lifespan_context(self._app):
+            gc.set_threshold(50_000)
+            while not self.has_died:
+                await self._pause()
+        # vLLM has deleted it, under handlers that have yet to report the engine's death.
+        self._app.state = state
+        signals = [
+            signal.Signals(-core.exitcode).name for core in cores if core.exitcode and core.exitcode < 0
+        ]
+        raise RuntimeError(
+            "The engine core exited unexpectedly" + "".join(f", on {name}" for name in signals)
+        )
+
+    async def _pause(self) -> None:
+        """It is cut short by the end of vLLM's output loop, so that new requests soon go elsewhere."""
+        if outputs := self._llm.output_handler:
+            await asyncio.wait([outputs], timeout=HEALTH_SECONDS)
+        else:
+            await asyncio.sleep(HEALTH_SECONDS)
