@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.pools",
     "tests.support.tiny_models",
     "tests.support.gpu_runner",
+    "tests.support.tiny_text",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
