@@ -9,7 +9,7 @@ SLOW := vllm or control_plane or node or build or load
 # Without cached bytecode, an engine takes three times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint check test test-all test-kind test-worker-image bench cluster cluster-down images dist
+.PHONY: install demo lint check test test-all test-gpu test-kind test-worker-image bench cluster cluster-down images dist
 
 install: $(INSTALLED)
 
@@ -36,6 +36,11 @@ test: lint
 ENGINE_LANES ?= 2
 test-all: lint
 	$(BIN)/pytest $(LANES) --numprocesses=$(ENGINE_LANES) --exhaustive
+
+# With GPU=0, the same tests run on the CPU.
+GPU ?= 1
+test-gpu: $(INSTALLED)
+	TOKENYARD_TEST_GPU=$(GPU) $(BIN)/pytest -m gpu --exhaustive --durations=5
 
 # Its own environment, because pytest-kind brings pykube-ng, which would take over kopf's login.
 test-kind: $(INSTALLED)

@@ -12,7 +12,7 @@ pytest_plugins = [
     "tests.support.operator_node",
     "tests.support.frontends",
     "tests.support.vllm_serve",
-    "tests.support.pools",
+    "tests.support.shared",
     "tests.support.tiny_models",
     "tests.support.gpu_runner",
     "tests.support.tiny_text",

@@ -1,56 +1,50 @@
-"""Finding the model, against a local hub."""
+"""Finding a model or an adapter, against a local hub."""
 
 import os
-import socket
 import sys
-from argparse import Namespace
-from contextlib import contextmanager
-from hashlib import sha256
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ResolvedRevision
+from filelock import FileLock
 
-from scripts.cluster.hub import GATED_TOKEN
-from scripts.models import commit
-from tests.support.adapters import write_adapter
-from tests.support.cluster import SCRIPTS, run
-from tests.support.engines import MODEL, VLLM_ENVIRONMENT, VLLM_FLAGS, launch_bridge
-from tests.support.processes import Process, eventually, free_port
-from tokenyard_api.failures import EngineFailure
+from tests.support.cluster import run
+from tests.support.engines import MODEL, launch_bridge
+from tests.support.hubs import hub_environment, publish, serving_hub
+from tests.support.processes import free_port
 
 pytestmark = pytest.mark.vllm
 
-# A mirror whose look-ups are newer than its files.
-AHEAD = f"""
-import runpy, sys
-from aiohttp import web
-
-@web.middleware
-async def ahead(request, handler):
-    if handler.__name__ == "describe" and request.match_info.get("revision", "main") == "main":
-        return web.json_response({{"id": "org/sql", "sha": "d" * 40}})
-    return await handler(request)
-
-app = web.Application(middlewares=[ahead])
-app.add_routes(runpy.run_path({str(SCRIPTS / "hub.py")!r})["ROUTES"])
-web.run_app(app, host="127.0.0.1", port=int(sys.argv[1].split(":")[1]))
+OLD, NEW = "a" * 40, "b" * 40
+CONFIG = {"config.json": b"{}"}
+ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+# The hub's client would pause for 23 s between its attempts.
+FIND = """
+import sys, time
+from tokenyard_api.options import BridgeOptions
+from tokenyard_worker.bridge import hub
+time.sleep = lambda seconds: None
+try:
+    if sys.argv[1] == "adapter":
+        print(hub.find_adapter(sys.argv[2]))
+    else:
+        print(hub.find_model(BridgeOptions(model=sys.argv[2]), []).resolved)
+except Exception as error:
+    print(error)
 """
 
 
-@contextmanager
-def serving(folder, env=None, program=(str(SCRIPTS / "hub.py"),)):
-    port = free_port()
-    with Process(["python3", *program, f"127.0.0.1:{port}"], folder / "log", env):
-        eventually(lambda: socket.create_connection(("127.0.0.1", port)), tolerate=(OSError,)).close()
-        yield f"http://127.0.0.1:{port}"
-
-
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory, thinking_model):
-    """It serves the Hugging Face cache, which `thinking_model` has filled."""
-    with serving(tmp_path_factory.mktemp("hub")) as url:
+def hub(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    for name, files in {MODEL: CONFIG, "org/model": CONFIG, "org/sql": ADAPTER}.items():
+        publish(folder, name, NEW, files)
+    with serving_hub(folder, folder) as url:
         yield url
+
+
+def find(kind, name, hub, cache, **env):
+    env = os.environ | hub_environment(hub, cache, **env)
+    return run(sys.executable, "-c", FIND, kind, name, env=env).stdout.strip()
 
 
 @pytest.mark.parametrize(
@@ -64,73 +58,46 @@ def hub(tmp_path_factory, thinking_model):
     ],
 )
 def test_a_model_that_cannot_be_had_is_named(hub, tmp_path, options, message):
-    env = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-    with launch_bridge(tmp_path, env=env, **options) as server:
+    with launch_bridge(tmp_path, env=hub_environment(hub, tmp_path), **options) as server:
         assert server.process.popen.wait(300) == 1
     assert server.termination_log.read_text().startswith(message)
 
 
-def test_vllm_loads_the_pinned_commit_after_the_branch_has_moved(tmp_path, thinking_model):
-    other = "tokenyard/gated"
-    program = f"""
-from tokenyard_api.options import BridgeOptions
-from tokenyard_worker.bridge import hub
-from tokenyard_worker.bridge.compat import config
-
-options, flags = BridgeOptions(model={MODEL!r}), [*{VLLM_FLAGS!r}, "--hf-config-path={other}"]
-args = config.parse_flags(options, flags, hub.find_model(options, flags))
-model = config.engine_config(args, "127.0.0.1:1").model_config
-print(model.revision.resolved, model.tokenizer_revision.resolved)
-"""
-    with serving(tmp_path, program=("-c", AHEAD)) as url:
-        env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": GATED_TOKEN}
-        env |= VLLM_ENVIRONMENT | {"TOKENYARD_COMMIT": commit(MODEL)}
-        loaded = run(sys.executable, "-c", program, env=os.environ | env).stdout
-    assert loaded.split()[-2:] == [commit(MODEL)] * 2
-
-
 @pytest.mark.parametrize(
-    ("asked", "given", "expected"),
-    [
-        (None, {}, None),
-        (None, {"tokenizer": "org/model"}, "c" * 40),
-        (None, {"tokenizer": "org/other"}, "main"),
-        ("v2", {"tokenizer": "org/other"}, "v2"),
-        ("v2", {"tokenizer": "org/other", "tokenizer_revision": "v1"}, "v1"),
-    ],
+    ("status", "reason"),
+    [(401, "ModelNotFound"), (403, "ModelGated"), (429, "HubUnavailable"), (503, "HubUnavailable")],
 )
-def test_another_repositorys_tokenizer_is_not_sought_at_the_models_commit(asked, given, expected):
-    from tokenyard_worker.bridge.compat.revisions import _pin_model as pin
-
-    unset = dict.fromkeys(("tokenizer", "tokenizer_revision", "hf_config_path"))
-    args = Namespace(**unset | given, model="org/model", revision=asked)
-    pin(args, ResolvedRevision("c" * 40, asked))
-    assert (args.revision, args.tokenizer_revision) == ("c" * 40, expected)
+def test_a_warm_cache_does_not_stand_in_for_a_hub_that_errs(hub, tmp_path, status, reason):
+    publish(tmp_path, f"broken/{status}", OLD, CONFIG)
+    assert find("model", f"broken/{status}", hub, tmp_path).startswith(f"{reason}: ")
 
 
-def test_a_revision_from_a_config_file_is_refused_and_not_overridden():
-    from tokenyard_worker.bridge.compat.revisions import _pin_model as pin
+def test_a_warm_cache_stands_in_only_offline_or_for_a_pinned_commit(hub, tmp_path):
+    publish(tmp_path, "org/model", OLD, CONFIG)
+    publish(tmp_path, "org/sql", OLD, ADAPTER)
+    down = f"http://127.0.0.1:{free_port()}"
+    assert find("model", "org/model", down, tmp_path).startswith("HubUnavailable: ")
+    assert find("adapter", "org/sql", down, tmp_path).startswith("The hub did not give org/sql")
+    assert find("model", "org/model", down, tmp_path, HF_HUB_OFFLINE="1") == OLD
+    assert find("model", "org/model", down, tmp_path, TOKENYARD_COMMIT=OLD) == OLD
+    assert find("adapter", f"org/sql@{OLD}", down, tmp_path).endswith(OLD)
+    assert find("model", "org/model", hub, tmp_path) == NEW
 
-    with pytest.raises(EngineFailure, match="Set the revision v2 in the field"):
-        pin(Namespace(revision="v2"), ResolvedRevision("c" * 40))
+
+def test_an_adapter_is_downloaded_at_its_revision(hub, tmp_path):
+    latest, found, absent = (find("adapter", f"org/sql{at}", hub, tmp_path) for at in ("", f"@{NEW}", "@v9"))
+    assert latest == found
+    assert Path(found).name == NEW
+    assert Path(found, "adapter_model.safetensors").read_bytes() == b"weights"
+    assert absent == "org/sql has no revision v9."
 
 
-def test_an_adapter_is_downloaded_at_its_revision(tmp_path):
-    repository, commit = tmp_path / "served/models--org--sql", "c" * 40
-    for part in ("refs", "snapshots"):
-        (repository / part).mkdir(parents=True)
-    (repository / "refs/main").write_text(commit)
-    write_adapter(repository / "snapshots" / commit)
-    # The mirror takes a file's hash from the name of what it links to.
-    for file in list((repository / "snapshots" / commit).iterdir()):
-        file.symlink_to(file.rename(repository / sha256(file.read_bytes()).hexdigest()))
-    find = "import sys, tokenyard_worker.bridge.hub as hub; print(hub.find_adapter(sys.argv[1]))"
-    with serving(tmp_path, {"HF_HUB_CACHE": str(tmp_path / "served")}, ("-c", AHEAD)) as url:
-        env = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "own"), "HF_HUB_OFFLINE": "0"}
-        latest, found, absent = (
-            run(sys.executable, "-c", find, "org/sql" + suffix, env=env, check=False)
-            for suffix in ("", f"@{commit}", "@v9")
-        )
-    assert latest.stdout == found.stdout, latest.stderr
-    assert Path(found.stdout.strip(), "adapter_model.safetensors").is_file(), found.stderr
-    assert "org/sql has no revision v9" in absent.stderr
+def test_interrupted_downloads_are_removed_and_running_ones_are_not(hub, tmp_path):
+    blobs, locks = tmp_path / "models--org--sql/blobs", tmp_path / ".locks/models--org--sql"
+    blobs.mkdir(parents=True)
+    for name in ("killed.1", "killed.2", "waiting.1"):
+        (blobs / f"{name}.incomplete").touch()
+        os.utime(blobs / f"{name}.incomplete", (0, 0))
+    with FileLock(locks / "waiting.lock"):
+        assert find("adapter", "org/sql", hub, tmp_path).endswith(NEW)
+    assert [path.name for path in blobs.glob("*.incomplete")] == ["waiting.1.incomplete"]

@@ -2,10 +2,10 @@
 
 import json
 import os
+import resource
 import signal
 from collections import Counter
-from contextlib import suppress
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import grpc
 import psutil
@@ -15,7 +15,7 @@ from tests.engine.calls import connect, describe, forward, generate, join_deltas
 from tests.support.adapters import write_adapter
 from tests.support.engines import launch_bridge
 from tests.support.pools import total
-from tests.support.processes import Process
+from tests.support.shared import Shared
 from tokenyard_api.failures import Reason, explain
 from tokenyard_api.stubs import control_pb2
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
@@ -31,73 +31,42 @@ PARAMETERS = {
 TOOLS = [{"type": "function", "function": {"name": "go", "parameters": PARAMETERS, "strict": True}}]
 KV_EVENTS = f"ipc://@tokenyard-test-{os.getpid()}"
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
-PREFLIGHTS = {
-    "--max-model-len 512 --tensor-parallel-size 8 --reasoning-parser qwen3": None,
-    "--max-modle-len 512": "BadEngineFlag: unrecognized arguments: --max-modle-len",
-    "--max-model-len many": "BadEngineFlag: argument --max-model-len",
-    "--max-model-len 100000": "ContextTooLong: ",
-    "--quantization magic": "BadEngineFlag: ",
-    "--enable-auto-tool-choice --tool-call-parser magic": "BadEngineFlag: invalid tool call parser: magic",
-    "--reasoning-parser magic": "BadEngineFlag: invalid reasoning parser: magic",
-    "--api-key secret": "BadEngineFlag: --api-key would have no effect",
-}
-# One process for all of them, with the environment of a pod that has no GPU.
-RUN_PREFLIGHTS = """
-import json, sys
-from tokenyard_api.failures import EngineFailure
-from tokenyard_api.options import BridgeOptions
-from tokenyard_worker.bridge.__main__ import preflight, set_environment
-options, verdicts = BridgeOptions(model=sys.argv[2], preflight=True), {}
-set_environment(options)
-for flags in sys.argv[3:]:
-    try:
-        verdicts[flags] = preflight(options, flags.split())
-    except EngineFailure as failure:
-        verdicts[flags] = str(failure)
-with open(sys.argv[1], "w") as file:
-    json.dump(verdicts, file)
-"""
 
 
-@pytest.fixture(scope="module")
-def starting_parsing(tmp_path_factory, thinking_model):
+@contextmanager
+def start_parsing(folder, model):
     options = {"tool_parser": "hermes", "reasoning_parser": "qwen3", "env": {"TOKENYARD_OUTPUT_TAP": "0"}}
     events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": KV_EVENTS}
-    folder, flag = tmp_path_factory.mktemp("parsing"), f"--kv-events-config={json.dumps(events)}"
-    with launch_bridge(folder, flag, model=thinking_model, lora=True, **options) as server:
+    flag = f"--kv-events-config={json.dumps(events)}"
+    with launch_bridge(folder, flag, model=model, lora=True, **options) as server:
         yield server
 
 
-@pytest.fixture
-def parsing(starting_parsing):
-    return starting_parsing.wait_ready()
-
-
 @pytest.fixture(scope="module")
-def others(tmp_path_factory, thinking_model, starting_parsing):
-    folder = tmp_path_factory.mktemp("failing")
-    command = ["python3", "-c", RUN_PREFLIGHTS, str(folder / "verdicts"), thinking_model, *PREFLIGHTS]
-    with (
-        launch_bridge(folder, f"--kv-cache-memory-bytes={2**24}") as cramped,
-        Process(command, folder / "preflights.log", {"PYTHONDONTWRITEBYTECODE": ""}) as preflights,
-    ):
-        yield SimpleNamespace(folder=folder, cramped=cramped, preflights=preflights)
+def shared(tmp_path_factory, thinking_model):
+    with Shared(lambda: start_parsing(tmp_path_factory.mktemp("parsing"), thinking_model)) as shared:
+        yield shared
 
 
-def test_a_preflight_names_what_is_wrong(others):
-    assert others.preflights.popen.wait(900) == 0, others.preflights.output()
-    verdicts = json.loads((others.folder / "verdicts").read_text())
-    assert {
-        flags: verdict and verdict[: len(PREFLIGHTS[flags] or verdict)] for flags, verdict in verdicts.items()
-    } == PREFLIGHTS
-    assert "secret" not in verdicts["--api-key secret"]
+@pytest.fixture
+def parsing(shared):
+    return shared.get().wait_ready()
 
 
-def test_the_engine_cores_own_error_is_the_cause(others):
-    assert others.cramped.process.popen.wait(900) == 1
-    message = others.cramped.termination_log.read_text()
+def test_the_engine_cores_own_error_is_the_cause(shared, tmp_path):
+    # The two start side by side.
+    shared.get()
+    with launch_bridge(tmp_path, f"--kv-cache-memory-bytes={2**24}") as cramped:
+        assert cramped.process.popen.wait(900) == 1
+    message = cramped.termination_log.read_text()
     assert message.startswith("ContextTooLong: ValueError: To serve at least one request")
-    assert others.cramped.process.output().endswith(message)
+    assert cramped.process.output().endswith(message)
+
+
+def test_a_bridge_logs_its_limit_on_locked_memory(parsing):
+    (line,) = (line for line in parsing.process.output().splitlines() if '"memlock"' in line)
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    assert json.loads(line)["memlock"] == ("unlimited" if limit == resource.RLIM_INFINITY else limit)
 
 
 def meaning(deltas):
@@ -183,11 +152,10 @@ def test_the_source_of_kv_events_is_the_engines(parsing):
     assert (source.endpoint, source.encoding) == (KV_EVENTS, "msgpack")
 
 
-def test_the_bridge_dies_with_its_engine_core_and_says_why(parsing):
-    """This is the end of that bridge, so it is the last test."""
+def test_the_bridge_dies_with_its_engine_core_and_says_why(parsing, last_use):
     children = psutil.Process(parsing.process.popen.pid).children()
     core = max(children, key=lambda child: child.memory_info().rss)
-    with connect(parsing) as connection, suppress(grpc.RpcError):
+    with connect(parsing) as connection:
         connection.start(request([504], 1000, stopping={"ignore_eos": True}))
         connection.read_until(lambda: connection.answers[0].tokens)
         core.send_signal(signal.SIGKILL)

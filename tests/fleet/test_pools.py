@@ -5,6 +5,7 @@ import io
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import count
 from json import dumps
 from select import select
@@ -15,12 +16,14 @@ from grpc import StatusCode
 
 from tests.engine.calls import generate, request
 from tests.support.frontends import Yard, events, streamed_text
-from tests.support.pools import ask, image_part, picture, said, total
+from tests.support.pools import ask, image_part, picture, pool_engines, said, total
 from tests.support.processes import eventually
+from tests.support.shared import Shared
 
-pytestmark = [pytest.mark.vllm, pytest.mark.exhaustive]
+pytestmark = pytest.mark.vllm
 
 ENCODED, TRANSFERRED = "tokenyard_encoded_images_total", "vllm:nixl_bytes_transferred_sum"
+EXPIRED = "vllm:nixl_num_kv_expired_reqs_total"
 # So that nothing is cached from an earlier test.
 _serials = count(random.randrange(2**20))
 
@@ -34,15 +37,18 @@ def new_prompt():
 
 
 def metric(worker, name):
-    return total(worker.request("GET", "/metrics").text, name)
+    """A total of zero must not come from a metric that vLLM has renamed."""
+    metrics = worker.request("GET", "/metrics").text
+    assert f"# TYPE {name.removesuffix('_sum')} " in metrics, f"there is no metric {name}"
+    return total(metrics, name)
 
 
-@pytest.fixture(scope="module")
-def pools(pool_engines, tmp_path_factory):
-    with Yard(tmp_path_factory.mktemp("pool-sidecars")) as yard:
+@contextmanager
+def start_pools(folder):
+    with pool_engines(folder) as engines, Yard(folder) as yard:
         workers = {
             name: yard.worker(engine, pool="workers" if name == "aggregated" else name)
-            for name, engine in pool_engines.items()
+            for name, engine in engines.items()
         }
 
         def frontend(*names):
@@ -56,6 +62,17 @@ def pools(pool_engines, tmp_path_factory):
         )
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Shared(lambda: start_pools(tmp_path_factory.mktemp("pools"))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def pools(shared):
+    return shared.get()
+
+
 def text(frontend, prompt):
     reply = frontend.complete(prompt, max_tokens=8, temperature=0)
     assert reply.is_success, reply.text
@@ -63,11 +80,14 @@ def text(frontend, prompt):
 
 
 def test_a_prefilled_prompt_gets_the_aggregated_answer_from_blocks_that_were_transferred(pools):
-    before, prompt = metric(pools.workers, TRANSFERRED), new_prompt()
+    def prefills():
+        outcomes = ({}, {"outcome": "transferred"})
+        return [pools.all.metric("tokenyard_prefills_total", **outcome) for outcome in outcomes]
+
+    before, prompt, counted = metric(pools.workers, TRANSFERRED), new_prompt(), prefills()
     assert text(pools.all, prompt) == text(pools.alone, prompt) != text(pools.alone, new_prompt())
     eventually(lambda: metric(pools.workers, TRANSFERRED) > before)
-    assert pools.all.metric("tokenyard_prefills_total") == 1
-    assert pools.all.metric("tokenyard_prefills_total", outcome="transferred") == 1
+    assert prefills() == [each + 1 for each in counted]
 
 
 @pytest.mark.parametrize("way", ["encoded", "all"])
@@ -101,6 +121,7 @@ def test_a_clients_id_cannot_read_or_replace_anothers_image(pools):
     assert answers[0] != answers[1]
 
 
+@pytest.mark.exhaustive
 def test_the_store_is_bounded_and_an_image_that_has_left_it_is_encoded_again(pools):
     first = new_image((224, 224))
     said(ask(pools.encoded, first))
@@ -128,6 +149,7 @@ def test_a_clients_tensor_needs_the_users_own_flag_and_arrays_are_only_for_metad
     assert reply(pools.alone, pixel_values=[1, 2]).status_code == 400
 
 
+@pytest.mark.exhaustive
 def test_cancelled_requests_leave_no_blocks_held(pools):
     """vLLM frees blocks by itself after 30 s, so this also looks that none has expired."""
 
@@ -138,6 +160,7 @@ def test_cancelled_requests_leave_no_blocks_held(pools):
             client.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
             select([client], [], [], random.Random(number).uniform(0.005, 0.3))
 
+    expired = metric(pools.prefill, EXPIRED)
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(cancel, range(200)))
     eventually(lambda: pools.all.metric("tokenyard_requests_total", status="499") >= 190)
@@ -145,16 +168,17 @@ def test_cancelled_requests_leave_no_blocks_held(pools):
     for worker in (pools.prefill, pools.workers):
         eventually(lambda w=worker: metric(w, "vllm:kv_cache_usage_perc") == 0)
     assert pools.all.metric("tokenyard_prefills_total", outcome="abandoned") > 0
-    assert metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total") == 0
+    assert metric(pools.prefill, EXPIRED) == expired
 
 
+@pytest.mark.exhaustive
 def test_blocks_that_were_held_for_too_long_are_never_decoded_from(pools):
-    prompt, prefill = new_prompt(), pools.prefill.engine
+    prompt, prefill, before = new_prompt(), pools.prefill.engine, metric(pools.prefill, EXPIRED)
     (held,) = generate(prefill, request(prompt, 1, kv={"kv_transfer_params": {"do_remote_decode": True}}))
 
     def expired():
         generate(prefill, request([1], 1))
-        return metric(pools.prefill, "vllm:nixl_num_kv_expired_reqs_total")
+        return metric(pools.prefill, EXPIRED) > before
 
     eventually(expired, timeout=180, interval=2)
     # More than its cache holds.
@@ -168,8 +192,7 @@ def test_blocks_that_were_held_for_too_long_are_never_decoded_from(pools):
     assert decoded.tokens == ([] if decoded.error.code == StatusCode.INTERNAL.value[0] else right.tokens)
 
 
-def test_killing_the_encoder_and_the_prefill_worker_under_load_fails_no_request(pools):
-    """This is the end of those engines, so it is the last test."""
+def test_killing_the_encoder_and_the_prefill_worker_under_load_fails_no_request(pools, last_use):
     if not pools.encode.engine.process:
         pytest.skip("these engines are kept between runs")
     contents = [(new_image(), f"Number {number}") for number in range(36)]

@@ -1,7 +1,9 @@
-"""Two workers with real vLLM: routing, adapters, traces, and at last the death of one."""
+"""Two workers with real vLLM: routing, adapters, traces, and the death of one."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from threading import Barrier
@@ -14,6 +16,7 @@ from tests.support.adapters import write_adapter
 from tests.support.engines import launch_bridge
 from tests.support.frontends import Yard, events, light_python, streamed_text
 from tests.support.processes import eventually, free_port
+from tests.support.shared import Shared
 from tests.support.traces import Collector
 
 pytestmark = pytest.mark.vllm
@@ -28,9 +31,9 @@ STREAMS = {
 }
 
 
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    with Yard(folder := tmp_path_factory.mktemp("pair")) as yard:
+@contextmanager
+def start_pair(folder):
+    with Yard(folder) as yard:
         collector, listed = yard.enter_context(Collector()), folder / "adapters.json"
         flags = (f"--otlp-traces-endpoint={collector.url}",)
         engines = [yard.enter_context(launch_bridge(folder, *flags, lora=True)) for _ in range(2)]
@@ -40,21 +43,43 @@ def pair(tmp_path_factory):
         yield SimpleNamespace(yard=yard, frontend=frontend, workers=workers, listed=listed, traces=collector)
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Shared(lambda: start_pair(tmp_path_factory.mktemp("pair"))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def pair(shared):
+    return shared.get()
+
+
 def test_a_prompt_goes_to_the_engine_that_has_its_prefix(pair):
     def hits():
         return sum(worker.metric("vllm:prefix_cache_hits_total") for worker in pair.workers)
 
+    def known():
+        return pair.frontend.metric("tokenyard_known_prefixes")
+
+    def settled():
+        """The events of earlier requests may still be on their way."""
+        before = known()
+        time.sleep(1)
+        return known() == before
+
     for worker in pair.workers:
         eventually(lambda w=worker: "Following" in w.output())
+    eventually(settled)
+    known_before, hits_before = known(), hits()
     prefixes = [list(range(start, start + 256)) for start in (1000, 2000)]
     for prefix, salt in zip(prefixes, (None, "salt"), strict=True):
         assert pair.frontend.complete([*prefix, 1], max_tokens=1, cache_salt=salt).is_success
-    eventually(lambda: pair.frontend.metric("tokenyard_known_prefixes") == 8)
+    eventually(lambda: known() == known_before + 8)
     for turn in range(6):
         for prefix, salt in zip(prefixes, (None, "salt"), strict=True):
             assert pair.frontend.complete([*prefix, 2 + turn], max_tokens=1, cache_salt=salt).is_success
     # By chance alone, each prefix would miss once more.
-    assert eventually(lambda: hits() >= 12 * 256)
+    assert eventually(lambda: hits() >= hits_before + 12 * 256)
 
 
 def test_a_requests_trace_and_id_reach_the_worker_and_its_prompt_reaches_no_log(pair):
@@ -129,8 +154,8 @@ def test_adapters_come_change_and_go_and_the_base_model_never_answers_for_one(pa
         eventually(lambda w=worker: w.engine.process.output().count("Removed LoRA adapter") == 3)
 
 
-def test_streams_whose_engine_is_killed_equal_the_undisturbed_ones(pair):
-    """This is the end of one engine, so it is the last test."""
+@pytest.mark.gpu
+def test_streams_whose_engine_is_killed_equal_the_undisturbed_ones(pair, last_use):
     victim, survivor = pair.workers
 
     def stream(frontend, body, begun=lambda: None):

@@ -17,6 +17,7 @@ def oracle(starting_vllm_serve, starting_bridge, starting_vllm_rs):
     return ask_all(starting_vllm_serve.wait_ready().client, ALL)
 
 
+@pytest.mark.gpu
 def test_the_bridge_gives_the_same_answers(oracle, bridge_frontend):
     assert bridge_frontend.report().workers[0].capabilities.tokenizer == "frontend"
     assert_same(ALL, oracle, ask_all(bridge_frontend.client, ALL))

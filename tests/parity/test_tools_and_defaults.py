@@ -25,7 +25,7 @@ FULL_STOP = 30
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 9, "eos_token_id": [2, FULL_STOP]}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.gpu
 def test_tools_reasoning_and_the_models_defaults_give_the_same_answers(thinking_model, yard, tmp_path):
     model = shutil.copytree(thinking_model, tmp_path / "model", symlinks=True)
     (model / "chat_template.jinja").write_text(TEMPLATE)

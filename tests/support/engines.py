@@ -1,6 +1,7 @@
 """Engine servers for tests: the mock, and the bridge over real vLLM on the CPU.
 
-With $TOKENYARD_TEST_BRIDGE set to an address, `bridge` is the one that runs there.
+With $TOKENYARD_TEST_BRIDGE set to an address, `bridge` is the one that runs there. With
+$TOKENYARD_TEST_GPU=1, real engines run on a GPU.
 """
 
 import importlib.util
@@ -22,14 +23,22 @@ from tokenyard_api.stubs.link_pb2_grpc import EngineStub
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVED_NAME = "m"
 MAX_MODEL_LEN = 1024
+ON_GPU = os.environ.get("TOKENYARD_TEST_GPU") == "1"
+# Three engines share the GPU. In full float32, an answer does not depend on its batch.
+_DEVICE_FLAGS = (*cpu.FLAGS, "--gpu-memory-utilization=0.2") if ON_GPU else cpu.FLAGS
+_DEVICE_ENVIRONMENT = {cpu.SWITCH: "0", "TRITON_F32_DEFAULT": "ieee"} if ON_GPU else cpu.ENVIRONMENT
 # For `vllm serve` and `vllm-rs` too, so that they give the same answers.
-VLLM_FLAGS = (*cpu.FLAGS, f"--max-model-len={MAX_MODEL_LEN}")
+VLLM_FLAGS = (*_DEVICE_FLAGS, f"--max-model-len={MAX_MODEL_LEN}")
 # Compiled modules shorten every later start.
-VLLM_ENVIRONMENT = cpu.ENVIRONMENT | {"PYTHONDONTWRITEBYTECODE": "", "VLLM_NO_USAGE_STATS": "1"}
+VLLM_ENVIRONMENT = _DEVICE_ENVIRONMENT | {"PYTHONDONTWRITEBYTECODE": "", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def require_vllm():
     require(importlib.util.find_spec("vllm"), "vLLM, which runs only on Linux")
+    if ON_GPU:
+        import torch
+
+        assert torch.cuda.device_count(), "PyTorch sees no GPU. `make test-gpu GPU=0` runs these on the CPU."
 
 
 class EngineServer:

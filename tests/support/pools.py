@@ -12,7 +12,6 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -63,13 +62,18 @@ def transfer_environment():
     return env
 
 
-@contextmanager
-def launch_pools(folder):
+def write_vision_model(folder):
     require_vllm()
     model = folder / "model"
     command, env = ["python3", "-m", "tests.support.tiny_vision", model], {"PYTHONPATH": str(ROOT)}
     with Process(command, folder / "model.log", VLLM_ENVIRONMENT | env) as maker:
         assert maker.popen.wait() == 0, maker.output()
+    return model
+
+
+@contextmanager
+def launch_pools(folder):
+    model = write_vision_model(folder)
     with ExitStack() as stack:
 
         def launch(flags):
@@ -87,13 +91,13 @@ def launch_pools(folder):
         yield {name: engine.wait_ready() for name, engine in engines.items()}
 
 
-@pytest.fixture(scope="module")
-def pool_engines(tmp_path_factory):
+@contextmanager
+def pool_engines(folder):
     """By pool, and one that works alone as `aggregated`."""
     if addresses := os.environ.get(RUNNING):
         yield dict(zip(_FLAGS, map(EngineServer, addresses.split(",")), strict=True))
         return
-    with launch_pools(tmp_path_factory.mktemp("pools")) as engines:
+    with launch_pools(folder) as engines:
         yield engines
 
 

@@ -37,14 +37,14 @@ class VllmRs:
         self.flags += (KV_EVENTS_FLAG.replace(KV_EVENTS_SOCKET, f"{KV_EVENTS_SOCKET}-{grpc_port}"),)
         self.process = None
 
-    def start(self, folder, env=None):
+    def start(self, folder, env=None, model=None):
+        """`model` is a path."""
         # Its own downloader needs headers that some mirrors of the hub leave out.
         download(MODEL)
+        source = [str(model)] if model else [MODEL, f"--revision={commit(MODEL)}"]
         env = VLLM_ENVIRONMENT | {"VLLM_RS_PYTHON": sys.executable} | (env or {})
         log = folder / f"vllm-rs-{self.ports}.log"
-        self.process = Process(
-            [binary(), "serve", MODEL, f"--revision={commit(MODEL)}", *self.flags], log, env
-        )
+        self.process = Process([binary(), "serve", *source, *self.flags], log, env)
         return self
 
     def sidecar(self, folder, **options):

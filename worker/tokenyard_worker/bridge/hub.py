@@ -126,11 +126,13 @@ def _failure(error: BaseException, repository: str, revision: str | None) -> Eng
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    # A fine-grained token without the right to read gated models gets a plain 403.
-    if isinstance(error, errors.GatedRepoError) or status == 403:
+    if isinstance(error, errors.GatedRepoError):
         line = (
             f"{repository} is gated, and there is no Hugging Face token that has been granted access to it."
         )
+        return EngineFailure(Reason.MODEL_GATED, line)
+    if status == 403:
+        line = f"The hub forbids {repository}. A fine-grained token needs the right to read gated models."
         return EngineFailure(Reason.MODEL_GATED, line)
     if isinstance(error, errors.RevisionNotFoundError):
         return EngineFailure(Reason.MODEL_NOT_FOUND, f"{repository} has no revision {revision}.")

@@ -30,14 +30,19 @@ def _pin_model(args: argparse.Namespace, revision: ResolvedRevision) -> None:
         raise EngineFailure(Reason.BAD_ENGINE_FLAG, f"Set the revision {asked} in the field `revision`.")
     # vLLM would take a ResolvedRevision for its text, and resolve that anew.
     args.revision = revision.resolved
-    if args.tokenizer and not args.tokenizer_revision:
-        args.tokenizer_revision = revision.resolved if args.tokenizer == args.model else str(revision)
-    if (other := args.hf_config_path) and other != args.model and not Path(other).exists():
+    if _is_another_repository(args.tokenizer, args.model):
+        wanted = args.tokenizer_revision or asked
+        args.tokenizer_revision = find_commit(args.tokenizer, wanted, args.hf_token, "tokenizer_config.json")
+    if _is_another_repository(other := args.hf_config_path, args.model):
         commit = find_commit(other, asked, args.hf_token)
         with blaming_hub(other, asked):
             args.hf_config_path = snapshot_download(
                 other, revision=commit, allow_patterns=["*.json", "*.py"], token=args.hf_token
             )
+
+
+def _is_another_repository(name: str | None, model: str) -> bool:
+    return bool(name and name != model and "://" not in name and not Path(name).exists())
 
 
 def _pin_draft(args: argparse.Namespace, commit: str) -> None:

@@ -22,7 +22,7 @@ def store_digest(url: str) -> str:
 
 def _etags(url: str) -> dict[str, str]:
     # The streamer's own client, which honours its variables. Not every base image has it.
-    from runai_model_streamer_s3.files.files import _build_s3_client  # type: ignore[import-untyped]
+    from runai_model_streamer_s3.files.files import _build_s3_client
 
     bucket, _, folder = url.removeprefix("s3://").partition("/")
     prefix = folder.rstrip("/") + "/" if folder else ""
