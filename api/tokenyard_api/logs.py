@@ -5,6 +5,7 @@ import logging
 import os
 import select
 import threading
+import traceback
 from datetime import UTC, datetime
 from functools import cache
 
@@ -116,6 +117,11 @@ class RequestLog:
         if component := self.component:
             first = {"time": datetime.now(UTC), "level": "info", "component": component, "logger": self._name}
             _output(self.descriptor).write(_encode({**first, "message": message, **fields}) + b"\n")
+
+
+def without_message(error: BaseException) -> dict[str, str]:
+    """The `extra` for an error in a request's handling. Its message could quote a prompt or an answer."""
+    return {"exception": "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])}
 
 
 def configure(component: str) -> None:

@@ -16,8 +16,9 @@ from benchmarks.abuse import loads, sizes, streams
 from benchmarks.abuse.client import Outcome
 from benchmarks.abuse.frontend import Frontend, raise_own_file_limit, write_keys
 from benchmarks.serving.report import table
+from tests.support.engines import EngineServer, launch_mock
 from tests.support.frontends import Yard
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_port
 from tokenyard_api.options import FRONTEND_BASE_MEMORY
 
 STEP_MS = 25
@@ -59,7 +60,7 @@ def together(yard: Any, seconds: float) -> list[Check]:
     abuse = loads.make_loads()
     flags = (*_MOCK, f"--step-ms={STEP_MS}", "--max-model-len=131072")
     first = yard.mock_worker(*flags)
-    second = yard.mock_worker(*flags, "--tokens-per-step=50", "--max-num-seqs=64", "--start-seconds=8")
+    second = yard.worker(EngineServer(f"127.0.0.1:{free_port()}"), engine_server="mock")
     spawn = multiprocessing.get_context("spawn")
     with (
         Frontend([first, second], write_keys(yard.folder / "keys")) as frontend,
@@ -74,6 +75,8 @@ def together(yard: Any, seconds: float) -> list[Check]:
         watched = thread.submit(watch, frontend, cap, done)
         try:
             eventually(lambda: f'"running":{streams.STREAMS},"queued"' in frontend.status("/status"))
+            faster = ("--tokens-per-step=50", "--max-num-seqs=64")
+            yard.enter_context(launch_mock(yard.folder, *flags, *faster, listen=second.engine.address))
             frontend.wait_for_workers(2)
             calm = time.monotonic()
             time.sleep(CALM_SECONDS)

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
+from tokenyard_api.logs import without_message
 from tokenyard_api.options import FrontendOptions
 from tokenyard_frontend.admission import origins
 from tokenyard_frontend.admission.cpu import Pacer
@@ -72,8 +73,8 @@ class Api:
             response = call.reply_error(error)
         except ConnectionError:
             response = web.Response(status=call.status)
-        except Exception:
-            response = call.reply_error(_own_failure(call))
+        except Exception as failure:
+            response = call.reply_error(_own_failure(call, failure))
         finally:
             if is_logged:
                 call.log_and_count()
@@ -138,7 +139,7 @@ class Api:
             try:
                 body = await serve(request, events, call.record, self._fleet)
             except Exception as failure:
-                error = failure if isinstance(failure, ApiError) else _own_failure(call)
+                error = failure if isinstance(failure, ApiError) else _own_failure(call, failure)
                 return await events.fail(error) if events.opened else call.reply_error(error)
             call.error = body.error
             if events.opened:
@@ -156,8 +157,8 @@ def _route_of(path: str) -> str:
     return documents.MODEL if path.startswith(f"{documents.MODELS}/") else NO_ROUTE
 
 
-def _own_failure(call: Call) -> ApiError:
-    log.exception("A request failed", extra={"request_id": call.id})
+def _own_failure(call: Call, failure: Exception) -> ApiError:
+    log.error("A request failed", extra={"request_id": call.id, **without_message(failure)})
     return ApiError(500, f"The frontend failed. Its log has request {call.id}.")
 
 

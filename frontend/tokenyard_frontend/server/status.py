@@ -1,5 +1,7 @@
 """The status port, for the kubelet, the operator and Prometheus."""
 
+import asyncio
+
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -17,10 +19,6 @@ from tokenyard_frontend.workers.worker import Worker
 class Status:
     def __init__(self, options: FrontendOptions, fleet: Fleet, api: Api) -> None:
         self._options, self._fleet, self._api = options, fleet, api
-        metrics.RUNNING.set_function(fleet.running)
-        metrics.QUEUED.set_function(lambda: fleet.seats.taken)
-        metrics.KNOWN_PREFIXES.set_function(lambda: len(fleet.decode.prefixes))
-        metrics.READY_WORKERS.set_function(lambda: len(fleet.decode.ready))
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         match request.path:
@@ -32,8 +30,17 @@ class Status:
             case "/status":
                 return web.Response(body=msgspec.json.encode(self._report()), content_type="application/json")
             case "/metrics":
-                return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+                return web.Response(body=await self._metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
         return web.Response(status=404)
+
+    async def _metrics(self) -> bytes:
+        fleet = self._fleet
+        metrics.RUNNING.set(fleet.running())
+        metrics.QUEUED.set(fleet.seats.taken)
+        metrics.KNOWN_PREFIXES.set(len(fleet.decode.prefixes))
+        metrics.READY_WORKERS.set(len(fleet.decode.ready))
+        # With thousands of keys, this takes long enough to hold up the streams.
+        return await asyncio.to_thread(generate_latest)
 
     def _report(self) -> reports.FrontendReport:
         served = self._fleet.catalogue.find(None)

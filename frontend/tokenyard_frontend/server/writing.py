@@ -7,6 +7,7 @@ from time import monotonic
 
 from aiohttp import web
 
+from tokenyard_api.logs import without_message
 from tokenyard_frontend.dialects.replies import Body
 from tokenyard_frontend.server.call import Call
 
@@ -54,9 +55,9 @@ def _gather(call: Call, pieces: Iterator[bytes]) -> bytes | None:
             size += len(piece)
             if size >= _PIECE_BYTES or monotonic() > deadline:
                 break
-    except Exception:
+    except Exception as error:
         # Part of the JSON is out, so only a broken connection can tell the client.
-        log.exception("Could not write a reply", extra={"request_id": call.id})
+        log.error("Could not write a reply", extra={"request_id": call.id, **without_message(error)})
         if call.http.transport:
             call.http.transport.abort()
         raise ConnectionAbortedError from None

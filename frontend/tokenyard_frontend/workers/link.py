@@ -16,6 +16,7 @@ from typing import Protocol
 import grpc
 
 from tokenyard_api.errors import ApiError, WorkerError
+from tokenyard_api.logs import without_message
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
 from tokenyard_api.stubs.link_pb2 import Commands, Demand, Grant, Output, Start, Step
 from tokenyard_frontend import metrics
@@ -226,7 +227,7 @@ class Link:
     def _give_up(self, number: int, stream: Stream, error: Exception) -> None:
         """One request's trouble must not end the link for the others."""
         if not isinstance(error, ApiError):
-            log.exception("Could not handle a worker's output")
+            log.error("Could not handle a worker's output", extra=without_message(error))
             error = ApiError(500, "The frontend could not handle the engine's output.")
         self._close(number)
         stream.slot.interrupt(error)
