@@ -1,7 +1,5 @@
 """Who waits, in what order, and how much a worker is given."""
 
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,21 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import eventually
+from tests.support.raw_requests import send, send_head
 from tests.support.scripted import ScriptedWorker
 
 HOLD = "[mock: hold after=1]"
-
-
-def send(stack, frontend, body, later=False):
-    """Opens a request and reads nothing. With `later`, it returns a function that sends the body."""
-    content = json.dumps(body).encode()
-    connection = stack.enter_context(socket.create_connection(("127.0.0.1", frontend.options.port)))
-    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n".encode())
-    if later:
-        return lambda: connection.sendall(content)
-    connection.sendall(content)
-    return connection
 
 
 def in_engine(worker):
@@ -34,7 +21,7 @@ def in_engine(worker):
 def test_bodies_that_follow_their_heads_late_cannot_overfill_the_queue(yard):
     frontend = yard.frontend(yard.mock_worker("--max-num-seqs=4"), queue=64).wait_for_workers()
     with ExitStack() as stack:
-        bodies = [send(stack, frontend, {"prompt": HOLD, "n": 32}, later=True) for _ in range(20)]
+        bodies = [send_head(stack, frontend, {"prompt": HOLD, "n": 32}) for _ in range(20)]
         for send_body in bodies:
             send_body()
 
