@@ -80,6 +80,12 @@ class Slot(Interruptible):
         self.sole_suspect = False
         slots.add(self)
 
+    def interrupt(self, error: Exception) -> None:
+        super().interrupt(error)
+        # Output may still come before the task wakes. If a sink cannot take it, no other worker may go on.
+        if not isinstance(error, WorkerError):
+            self._error = error
+
     def note_answer(self) -> None:
         if self.answered_at is None:
             self.answered_at = monotonic()
