@@ -96,6 +96,8 @@ def together(yard: Any, seconds: float) -> list[Check]:
     calm_gap, gap = p99_gap(got, calm, began), p99_gap(got, began, time.monotonic())
     for fault in {stream.fault for stream in got} - {""}:
         print(f"An ordinary stream failed: {fault}")
+    # A head without a body gets none.
+    replied = (any(o.status for o in outcomes[name]) for name in abuse if abuse[name].pause < seconds)
     everything = [outcome for each in outcomes.values() for outcome in each]
     return [
         Check("Exits of the frontend", exited, 0),
@@ -104,6 +106,7 @@ def together(yard: Any, seconds: float) -> list[Check]:
         Check("Ordinary streams that failed", sum(bool(stream.fault) for stream in got), 0),
         Check(f"Their p99 gap, ms (calm: {calm_gap:.1f})", gap, 3 * calm_gap),
         Check("The slowest refusal, s", _slowest_refusal(everything), 1),
+        Check("Loads that got no reply at all", sum(not answered for answered in replied), 0),
         Check("Replies with a 5xx", sum(outcome.status >= 500 for outcome in everything), 0),
     ]
 

@@ -27,7 +27,7 @@ class MemoryBudget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
-        # What connections hold outside any request: unread replies and unfinished heads.
+        # What connections hold outside any request: unread replies, and heads.
         self.buffered = 0
         self.waiting = 0
         self.released = asyncio.Event()
@@ -92,7 +92,7 @@ class Reservation:
                     return
         finally:
             budget.waiting -= 1
-        raise _exhausted()
+        self.grow(size)
 
     def shrink(self, size: int) -> None:
         """Any thread may call it."""

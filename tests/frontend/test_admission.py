@@ -97,7 +97,7 @@ async def test_an_overloaded_frontend_refuses_new_requests_and_runs_other_work_b
         started.append(number)
         burn(0.02)
 
-    requests = asyncio.gather(*map(request, range(60)))
+    requests = asyncio.gather(*map(request, range(130)))
     while not requests.done():
         before = len(started)
         await asyncio.sleep(0)
@@ -107,7 +107,7 @@ async def test_an_overloaded_frontend_refuses_new_requests_and_runs_other_work_b
             statuses.append(200)
         except ApiError as error:
             statuses.append(error.status)
-    assert started == list(range(60))
+    assert started == list(range(130))
     assert max(between) <= 4
     assert (statuses[0], max(statuses), statuses[-1]) == (200, 429, 200)
 

@@ -89,7 +89,8 @@ def test_a_long_cookie_is_taken_and_a_longer_head_is_not_quoted(mock_frontend):
     assert mock_frontend.client.get("/v1/models", headers={"Cookie": "a=" + "b" * 10_000}).is_success
     one_long = ["Cookie: " + "secret" * 11_000]
     many = [f"X-{n}: secret" for n in range(200)]
-    for headers in (one_long, many):
+    together = [f"X-{n}: {'secret' * 200}" for n in range(60)]
+    for headers in (one_long, many, together):
         with raw_http.connect(mock_frontend, raw_http.head(0, *headers)) as connection:
             error = raw_http.error_of(connection)
         assert error["code"] == 431 and "secret" not in error["message"]

@@ -1,7 +1,7 @@
 """Shares the frontend's one core between new requests and the streams that it has accepted.
 
 Each turn of the event loop starts only a few requests, so tokens and probes are never behind more than
-those. The others wait in order. Once the first of them has waited for half a second, the core cannot carry
+those. The others wait in order. Once the first of them has waited for two seconds, the core cannot carry
 the load, and new requests are refused. Time is CPU time here: a frontend that was paused is not overloaded.
 """
 
@@ -25,7 +25,8 @@ _TURN_BYTES = 64 * 2**10
 _START_BYTES = 2 * 2**10
 # After a turn that took longer, the next one starts a single request.
 _SLOW_TURN_SECONDS = 0.05
-_MOST_WAIT_SECONDS = 0.5
+# Long enough for a client that keeps a thousand requests open, and sends the next as each one ends.
+_MOST_WAIT_SECONDS = 2
 
 
 class _Waiter(NamedTuple):

@@ -20,8 +20,9 @@ from tokenyard_frontend.memory import MemoryBudget
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-MOST_HEAD_BYTES = 64 * 2**10
-MOST_CONNECTIONS = 10_000
+_MOST_HEAD_BYTES = 64 * 2**10
+_SMALL_HEAD_BYTES = 4 * 2**10
+_MOST_CONNECTIONS = 10_000
 # A client that is this far behind is not reading, and is cut off.
 _MOST_UNREAD_BYTES = 32 * 2**20
 # Descriptors for workers, keys, DNS, images and the status port.
@@ -36,18 +37,18 @@ if sys.platform == "darwin":
 else:
     _TCP_KEEPIDLE = socket.TCP_KEEPIDLE
 
-_HEAD_TOO_LARGE = ApiError(431, f"The request's head has more than {MOST_HEAD_BYTES} bytes or 128 headers.")
+_HEAD_TOO_LARGE = ApiError(431, f"The request's head has more than {_MOST_HEAD_BYTES} bytes or 128 headers.")
 
 
-def raise_file_limit() -> int:
+def _raise_file_limit() -> int:
     """Gives the number of connections that there are descriptors for."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MOST_CONNECTIONS + 4 * _SPARE_FILES
+    wanted = _MOST_CONNECTIONS + 4 * _SPARE_FILES
     if soft != resource.RLIM_INFINITY and soft < wanted:
         soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-        return min(MOST_CONNECTIONS, max(soft // 2, soft - _SPARE_FILES))
-    return MOST_CONNECTIONS
+        return min(_MOST_CONNECTIONS, max(soft // 2, soft - _SPARE_FILES))
+    return _MOST_CONNECTIONS
 
 
 class Server(web.Server):
@@ -56,7 +57,7 @@ class Server(web.Server):
     def __init__(self, handler: Handler, options: FrontendOptions, budget: MemoryBudget) -> None:
         super().__init__(handler, handler_cancellation=True)
         self._options, self._budget = options, budget
-        self._most = raise_file_limit()
+        self._most = _raise_file_limit()
         # What each holds of the budget. The oldest is first.
         self.open: dict[Connection, int] = {}
 
@@ -120,10 +121,11 @@ class Connection(web.RequestHandler):
     __slots__ = (
         "_body",
         "_last_unread",
+        "_parsed",
         "_server",
         "_socket",
+        "_unparsed",
         "backlog_bytes",
-        "head_bytes",
         "stalled_since",
     )
 
@@ -133,8 +135,8 @@ class Connection(web.RequestHandler):
             loop=asyncio.get_running_loop(),
             keepalive_timeout=keep_alive,
             access_log=None,  # type: ignore[arg-type]
-            max_line_size=MOST_HEAD_BYTES,
-            max_field_size=MOST_HEAD_BYTES,
+            max_line_size=_MOST_HEAD_BYTES,
+            max_field_size=_MOST_HEAD_BYTES,
             read_bufsize=2**16,
             # `bodies` decompresses, off the event loop and within the budget.
             auto_decompress=False,
@@ -142,13 +144,19 @@ class Connection(web.RequestHandler):
         self._server = server
         # Of the last request that has come.
         self._body: StreamReader = EMPTY_PAYLOAD
-        # Of a head that is not complete yet.
-        self.head_bytes = 0
+        # The bytes of that request's head, unless it is small, and of a head that is not complete yet.
+        self._parsed = 0
+        self._unparsed = 0
         # Of events that wait for their turn to be written.
         self.backlog_bytes = 0
         # Since when the client has read nothing of what waits for it, or zero.
         self.stalled_since = 0.0
         self._last_unread = 0
+
+    @property
+    def head_bytes(self) -> int:
+        """aiohttp keeps each header as bytes and as text."""
+        return 2 * self._parsed + self._unparsed
 
     @property
     def unread(self) -> int:
@@ -203,19 +211,31 @@ class Connection(web.RequestHandler):
         super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        queued, in_head = len(self._messages), self._body.is_eof()
+        queued = len(self._messages)
+        in_head = self._body.is_eof()
         super().data_received(data)
+        if in_head:
+            self._unparsed += len(data)
         if len(self._messages) > queued:
             message, body = self._messages[-1]
             if isinstance(message, RawRequestMessage):
-                self._body, self.head_bytes = body, 0
+                self._take_head(message, body)
             elif not in_head:
                 # aiohttp queues the parser's error behind the request that still waits for this body.
                 self._body.set_exception(web.RequestPayloadError())
-        elif in_head:
-            self.head_bytes += len(data)
-            if self.head_bytes > MOST_HEAD_BYTES and self.transport:
-                self.refuse(_HEAD_TOO_LARGE)
+        elif self._unparsed > _MOST_HEAD_BYTES and self.transport:
+            self.refuse(_HEAD_TOO_LARGE)
+
+    def _take_head(self, message: RawRequestMessage, body: StreamReader) -> None:
+        self._body = body
+        self._parsed = 0
+        if self._unparsed > _SMALL_HEAD_BYTES:
+            self._parsed = len(message.path) + sum(
+                len(name) + len(value) for name, value in message.raw_headers
+            )
+        self._unparsed = 0
+        if self._parsed > _MOST_HEAD_BYTES:
+            self.refuse(_HEAD_TOO_LARGE)
 
     def handle_error(
         self,
