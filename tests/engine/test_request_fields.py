@@ -10,6 +10,7 @@ from tests.engine.calls import request
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_api.stubs.link_pb2 import Capabilities, ModelCard
+from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import job_for_request
 
 pytestmark = pytest.mark.vllm
@@ -82,3 +83,25 @@ async def test_no_field_is_dropped(vllm_config):
             dropped.add(".".join(names))
     assert len(paths) > 70
     assert dropped == SHAPE_THE_RESPONSE
+
+
+@pytest.mark.parametrize(
+    ("fields", "native"),
+    [
+        ({"decoding": {"frequency_penalty": 1}}, {}),
+        ({"temperature": 1, "sampling": {"seed": 0}}, {}),
+        ({"decoding": {"bad_words_token_ids": [{"ids": [4, 5]}]}}, {}),
+        ({}, {"presence_penalty": 1}),
+    ],
+)
+def test_a_scheduler_that_cannot_resume_refuses_a_stream_whose_sampling_would_change(fields, native):
+    from tokenyard_worker.bridge.compat.sampling import engine_input, sampling_params
+
+    def resume(fields, native):
+        given = {"prompt": [1, 2], "sent": [4], "max_tokens": 8, "final_only": False, "wants_text": False}
+        job = Job(id="j", request=request([1, 2], **fields), native_sampling=native, **given)
+        return engine_input(job, sampling_params(job, {}, {}), False)["prompt_token_ids"]
+
+    assert resume({}, {}) == [1, 2, 4]
+    with pytest.raises(WorkerError, match="cannot resume"):
+        resume(fields, native)

@@ -110,7 +110,8 @@ class OutputAdapter:
             kv_transfer_params=output.kv_transfer_params,
             ec_transfer_params=output.ec_transfer_params,
         )
-        if ending.reason == "stop" and ending.stop is None:
+        # An encoder without a language model stops without any token.
+        if ending.reason == "stop" and ending.stop is None and completion.token_ids:
             info.eos_token_id = completion.token_ids[-1]
         elif ending.reason == "stop" and isinstance(ending.stop, int):
             info.stop_token_id = ending.stop

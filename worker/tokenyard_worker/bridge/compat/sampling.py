@@ -15,6 +15,7 @@ from tokenyard_api.errors import ApiError
 from tokenyard_api.forwarding import SENT_KEY, guard_steering
 from tokenyard_api.stubs.inference_pb2 import CandidateTokens, GenerateRequest
 from tokenyard_worker.bridge.compat.packed_ids import packed_ids
+from tokenyard_worker.resuming import lost_by_appending
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import constraint_of, invalid, struct_to_dict, unsupported
 
@@ -65,11 +66,25 @@ def _resume(job: Job, params: Any, scheduler_resumes: bool) -> Sequence[int]:
     if scheduler_resumes:
         params.extra_args = (params.extra_args or {}) | {SENT_KEY: list(job.sent)}
         return job.prompt
-    if params.structured_outputs:
-        raise unsupported("This engine's scheduler cannot resume structured output.", "sent")
+    if lost := _lost_by_appending(job, params):
+        raise unsupported(f"This engine's scheduler cannot resume {lost}.", "sent")
     params.max_tokens -= len(job.sent)
     params.min_tokens = max(0, params.min_tokens - len(job.sent))
     return [*job.prompt, *job.sent]
+
+
+def _lost_by_appending(job: Job, params: Any) -> str:
+    """A parser, or sampling parameters as JSON, can add to what the typed request holds."""
+    if params.structured_outputs:
+        return "structured output"
+    if (
+        params.presence_penalty
+        or params.frequency_penalty
+        or (params.seed is not None and params.temperature)
+    ):
+        return "a stream with penalties or a seed"
+    lost = lost_by_appending(job.request)
+    return lost.what if lost else ""
 
 
 def request_arguments(job: Job) -> dict[str, Any]:
