@@ -16,13 +16,17 @@ SECRET = "Quetzalcoatl"
 FAULT = """
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-execute = CPUWorker.execute_model
+execute, sample = CPUWorker.execute_model, CPUWorker.sample_tokens
 
-def fail(self, step):
-    assert all(new.sampling_params.seed != 13 for new in step.scheduled_new_reqs), "A made-up fault"
+def note(self, step):
+    self.doomed = any(new.sampling_params.seed == 13 for new in step.scheduled_new_reqs)
     return execute(self, step)
 
-CPUWorker.execute_model = fail
+def fail(self, *more):
+    assert not self.doomed, "A made-up fault"
+    return sample(self, *more)
+
+CPUWorker.execute_model, CPUWorker.sample_tokens = note, fail
 
 class Fault:
     pass

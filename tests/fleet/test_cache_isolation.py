@@ -56,12 +56,14 @@ POOLING_ROUTES = {
 
 
 class Callers:
-    """A frontend with the keys of Ann and Bob."""
+    """A frontend with many keys."""
 
     def __init__(self, yard, engines, **options):
         keys = yard.folder / "keys"
         keys.mkdir(exist_ok=True)
-        for name in ("ann", "bob"):
+        # Each check takes two that have sent nothing, not even the opening of the chat template.
+        self._unused = [f"caller-{next(_serials)}" for _ in range(32)]
+        for name in self._unused:
             (keys / name).write_text(f"sk-{name}")
         workers = [yard.worker(engine, pool=pool) for pool, engine in engines.items()]
         self.frontend = yard.frontend(*workers, api_keys=str(keys), **options).wait_for_workers()
@@ -74,6 +76,9 @@ class Callers:
         assert reply.is_success, reply.text
         return [now - then for now, then in zip(self._read(metrics), before, strict=True)]
 
+    def new_pair(self):
+        return [self._unused.pop(), self._unused.pop()]
+
     def _read(self, metrics):
         texts = [forward(engine, "/metrics", method="GET")[1] for engine in self._engines]
         return [sum(total(text, name) for text in texts) for name in metrics]
@@ -81,7 +86,7 @@ class Callers:
     def assert_apart(self, path, make_body):
         for fields in ({}, {"cache_salt": "agreed"}):
             body = make_body(new_text()) | fields
-            hits = [self.counted(name, path, body, PROMPT_HITS)[0] for name in ("ann", "bob", "ann", "bob")]
+            hits = [self.counted(name, path, body, PROMPT_HITS)[0] for name in self.new_pair() * 2]
             assert hits[:2] == [0, 0] and min(hits[2:]) >= 256, (path, hits)
 
 
@@ -94,7 +99,9 @@ def test_each_key_has_its_own_prompts_on_every_route(yard, tiny_bridge):
 def test_a_deployment_can_share_its_cache(yard, tiny_bridge):
     callers = Callers(yard, {"workers": tiny_bridge}, share_cache=True)
     body = chat(text_part(new_text()))
-    ann, bob = (callers.counted(name, "/v1/chat/completions", body, PROMPT_HITS) for name in ("ann", "bob"))
+    ann, bob = (
+        callers.counted(name, "/v1/chat/completions", body, PROMPT_HITS) for name in callers.new_pair()
+    )
     # The template's opening is the same for all.
     assert ann < [32] and bob >= [256]
 
@@ -133,9 +140,10 @@ def test_each_key_has_its_own_images(yard, pool_engines, pools):
             "/v1/responses": {"input": [{"role": "user", "content": [part]}], "max_output_tokens": 1},
             "/v1/messages": chat({"type": "image", "source": source}),
         }[path]
+        first, second = callers.new_pair()
         ann, bob, ann_again = (
             callers.counted(name, path, body, PROMPT_HITS, IMAGE_HITS, ENCODED)
-            for name in ("ann", "bob", "ann")
+            for name in (first, second, first)
         )
         assert ann == bob == [0, 0, 1], path
         assert ann_again[1] > 0 and ann_again[2] == 0, path
