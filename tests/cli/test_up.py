@@ -5,6 +5,7 @@ import signal
 import socket
 from contextlib import contextmanager
 
+import httpx
 import psutil
 import pytest
 
@@ -153,3 +154,12 @@ def test_a_temporary_folder_that_cannot_be_written_is_named(cli, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", os.devnull)
     result = cli("up", f"--port={free_port()}", file=mock())
     assert result.exit_code == 1 and "Set TMPDIR" in result.stderr
+
+
+def test_a_web_page_may_call_it_only_from_an_origin_that_the_resource_lists(tmp_path):
+    def status(origin):
+        return httpx.get(f"{server.url}/models", headers={"Origin": origin}, trust_env=False).status_code
+
+    with up(tmp_path, mock(flags='--allowed-origins ["https://listed.example"]')) as server:
+        await_output(server, f"Ready: {server.url}")
+        assert (status("https://listed.example"), status("https://other.example")) == (200, 403)
