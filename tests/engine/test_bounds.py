@@ -10,6 +10,7 @@ import pytest
 
 from tests.engine.calls import connect, forward, generate, request
 from tests.support.processes import eventually
+from tests.support.tiny_text import launch_tiny
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 from tokenyard_api.stubs.link_pb2 import HttpRequest
@@ -110,6 +111,27 @@ def test_a_value_that_vllms_handler_stumbles_over_is_the_requests_fault(engine):
     assert (failure.value.code(), "could not read" in failure.value.details()) == (INVALID, True)
 
 
+@pytest.mark.exhaustive
+def test_arguments_that_the_reasoning_parser_fails_on_are_refused(tmp_path, tiny_model):
+    def status(thinking):
+        body = {
+            "token_ids": PROMPT,
+            "sampling_params": {"max_tokens": 2, "structured_outputs": {"regex": "a+"}},
+        }
+        body["reasoning_parser_kwargs"] = {"chat_template_kwargs": {"enable_thinking": thinking}}
+        return forward(engine, "/inference/v1/generate", body)[0]
+
+    with launch_tiny(tmp_path, tiny_model, "--reasoning-parser=qwen3") as engine:
+        engine.wait_ready()
+        assert [status([]), status(False)] == [400, 200]
+
+
+def test_vllm_rs_keeps_room_for_the_models_own_stop_tokens():
+    bounds.check_request(request(PROMPT, stopping={"stop_token_ids": range(120)}))
+    with pytest.raises(WorkerError, match="at most 120"):
+        bounds.check_request(request(PROMPT, stopping={"stop_token_ids": range(128)}))
+
+
 def test_the_bounds_are_the_samplers():
     from vllm import envs
     from vllm.v1.worker.gpu.sample import logit_bias
@@ -152,6 +174,11 @@ def test_a_slow_grammar_holds_nobody_up_and_ends_with_its_request(engine):
         assert sorted(connection.ended) == [1, 2]
         assert trials(engine)
         connection.abort(0)
+        # Some of these end before their trial has begun.
+        for _ in range(20):
+            connection.start(slow)
+            time.sleep(0.01)
+            connection.abort(len(connection.answers) - 1)
         eventually(lambda: not trials(engine), timeout=10)
 
 

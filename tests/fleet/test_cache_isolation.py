@@ -147,3 +147,11 @@ def test_each_key_has_its_own_images(yard, pool_engines, pools):
         )
         assert ann == bob == [0, 0, 1], path
         assert ann_again[1] > 0 and ann_again[2] == 0, path
+
+
+@pytest.mark.exhaustive
+def test_the_image_of_a_refused_request_is_not_taken_for_cached(pool_engines):
+    body = chat(image_part(picture(tuple((next(_serials) * 7919 % 2**24).to_bytes(3)))))
+    refused = body | {"allowed_token_ids": list(range(1025))}
+    replies = [forward(pool_engines["aggregated"], "/v1/chat/completions", each) for each in (refused, body)]
+    assert [status for status, _ in replies] == [400, 200], replies

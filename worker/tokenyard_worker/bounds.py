@@ -18,6 +18,8 @@ from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 LOGIT_BIASES = 1024
 ALLOWED_TOKENS = 1024
 STOP_TOKENS = 128
+# Of those, this many are kept for the model's own where they are not known.
+END_TOKENS = 8
 BAD_WORDS = int(os.environ.get("VLLM_MAX_NUM_BAD_WORDS", 128))
 BAD_WORD_TOKENS = int(os.environ.get("VLLM_MAX_BAD_WORDS_TOTAL_TOKENS", 1024))
 # It keeps seeds in 64 bits, and lengths and factors in 32.
@@ -118,6 +120,7 @@ def check_request(request: GenerateRequest) -> None:
         bad_words=[words.ids for words in decoding.bad_words_token_ids],
     )
     check_sampling(asked)
+    _at_most(len(asked.stop_token_ids), STOP_TOKENS - END_TOKENS, "stop_token_ids", "entries")
     for holder in (decoding, decoding.structured_output):
         for source in (holder.json, holder.regex, holder.grammar, holder.structural_tag):
             if source:

@@ -5,12 +5,14 @@ spreads a burst of requests over several turns of the event loop.
 """
 
 import asyncio
+from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.reasoning import ReasoningParserManager
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -29,6 +31,8 @@ class Gate:
     def __init__(self, llm: Any) -> None:
         inputs = llm.input_processor
         self._add_request, self._assign_id = llm.add_request, inputs.assign_request_id
+        self._renderer = llm.renderer
+        self._reasoning_parser: str = llm.vllm_config.structured_outputs_config.reasoning_parser
         self._vocabulary: int = llm.model_config.get_vocab_size()
         self._multimodal: bool = llm.model_config.is_multimodal_model
         self._turn = asyncio.Semaphore(REQUESTS_PER_TURN)
@@ -40,7 +44,18 @@ class Gate:
         # Without it, vLLM leaves grammars alone. It would parse them on the event loop.
         inputs.structured_outputs_config = None
 
-    async def _add(self, request_id: str, prompt: Any, params: Any, *more: Any, **options: Any) -> Any:
+    async def _add(self, request_id: str, prompt: Any, *more: Any, **options: Any) -> Any:
+        try:
+            return await self._check_and_add(request_id, prompt, *more, **options)
+        except BaseException:
+            # The renderer takes these images for sent, and would leave them out of the next request.
+            if hashes := isinstance(prompt, dict) and prompt.get("mm_hashes"):
+                self._renderer.queue_mm_cache_invalidations(list(chain(*hashes.values())))
+            raise
+
+    async def _check_and_add(
+        self, request_id: str, prompt: Any, params: Any, *more: Any, **options: Any
+    ) -> Any:
         try:
             if isinstance(params, SamplingParams):
                 bounds.check_phrases(params.stop, "stop")
@@ -61,6 +76,8 @@ class Gate:
             bounds.check_sampling(_sampling(params, request.prompt_token_ids))
             for words in params.bad_words_token_ids or ():
                 self._check_vocabulary(max(words), "bad_words")
+            if params.structured_outputs and request.reasoning_parser_kwargs and self._reasoning_parser:
+                self._check_reasoning_parser(request.reasoning_parser_kwargs)
         if self._multimodal and request.prompt_token_ids is not None:
             self._check_vocabulary(_highest_text_token(request), "prompt")
         # Some of vLLM's handlers take the field and do not pass it on.
@@ -72,6 +89,15 @@ class Gate:
         """vLLM goes by the tokenizer for these, which can know more tokens than the model does."""
         if token >= self._vocabulary:
             raise invalid(f"Token id {token} in {param} is out of vocabulary.", param)
+
+    def _check_reasoning_parser(self, options: dict[str, Any]) -> None:
+        """The scheduler makes one in the middle of a step, to know from where on the grammar applies."""
+        make_parser = ReasoningParserManager.get_reasoning_parser(self._reasoning_parser)
+        try:
+            make_parser(tokenizer=self._renderer.tokenizer, **options)
+        except Exception as error:
+            problem = f"The reasoning parser cannot take these `chat_template_kwargs`: {error}"
+            raise invalid(problem, "chat_template_kwargs") from None
 
     def _check_transport(self, request: Any) -> None:
         """The engine core stops reading for good at the first request that it cannot decode."""

@@ -10,18 +10,20 @@ import dataclasses
 import fcntl
 import gc
 import hashlib
+import math
 import os
 import resource
 import signal
 import socket
 import socketserver
 from contextlib import closing, suppress
+from multiprocessing.connection import wait
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import msgspec
 import psutil
-from cachetools import LRUCache
+from cachetools import TLRUCache
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -36,6 +38,7 @@ MEMORY_BYTES = 4 * 2**30
 TRIALS_AT_ONCE = 4
 # For a trial that waits, and so never reaches its limit.
 STUCK_SECONDS = 300
+REFUSAL_SECONDS = 60
 _FIELDS = [field.name for field in dataclasses.fields(StructuredOutputsParams) if field.init]
 
 
@@ -46,12 +49,17 @@ class Verdict(msgspec.Struct):
     error: str = ""
 
 
+def _expiry(key: bytes, verdict: Verdict, now: float) -> float:
+    """A refusal may come from a busy moment: too little memory, or one of vLLM's timeouts."""
+    return now + REFUSAL_SECONDS if verdict.error else math.inf
+
+
 class Grammars:
     """The bridge's side. It remembers verdicts, since clients send the same schema again and again."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
-        self._verdicts: LRUCache[bytes, Verdict] = LRUCache(4096)
+        self._verdicts: TLRUCache[bytes, Verdict] = TLRUCache(4096, _expiry)
         self._on_trial: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._slots = asyncio.Semaphore(TRIALS_AT_ONCE)
         self._address = self._fork_server() if config.model_config.runner_type == "generate" else b""
@@ -82,7 +90,10 @@ class Grammars:
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         connection = socket.socket(socket.AF_UNIX)
-        if connection.connect_ex(self._address):
+        connection.setblocking(False)
+        try:
+            connection.connect(self._address)
+        except ConnectionRefusedError:
             # Something has killed the server, which is no reason to lose the engine.
             self._address = self._fork_server()
             connection.connect(self._address)
@@ -102,6 +113,9 @@ def _check_size(fields: dict[str, Any]) -> None:
 
 class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
     """Forks a trial for each connection."""
+
+    # Connections that the bridge has given up stay in the queue.
+    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, config: Any) -> None:
         # An empty address gets a name that is no file, so a killed bridge leaves nothing behind.
@@ -162,6 +176,9 @@ class _Trial(socketserver.StreamRequestHandler):
         # When the bridge hangs up, the kernel now sends SIGIO, which ends this process.
         fcntl.fcntl(self.connection, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(self.connection, fcntl.F_SETFL, os.O_ASYNC)
+        # It may have hung up already, and nothing else makes the connection readable.
+        if wait([self.connection], timeout=0):
+            os._exit(0)
 
     def _compile(self, constraint: Any) -> str:
         config = self.server.config
