@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.calls import forward
 from tests.support.engines import launch_bridge
-from tests.support.pools import image_part, picture, total
+from tests.support.pools import image_part, picture, pool_engines, total
 from tests.support.tiny_text import SMALL_BLOCKS
 from tokenyard_api.forwarding import NATIVE_GENERATE
 
@@ -53,6 +53,12 @@ POOLING_ROUTES = {
     "/score": lambda text: {"queries": text, "documents": "b"},
     "/rerank": lambda text: {"query": text, "documents": ["b"]},
 }
+
+
+@pytest.fixture(scope="module")
+def engines_by_pool(tmp_path_factory):
+    with pool_engines(tmp_path_factory.mktemp("pools")) as engines:
+        yield engines
 
 
 class Callers:
@@ -117,8 +123,8 @@ def test_each_key_has_its_own_inputs_to_a_pooling_model(yard, tmp_path, tiny_mod
 
 
 @pytest.mark.exhaustive
-def test_each_key_has_its_own_prompts_with_a_prefill_pool(yard, pool_engines):
-    callers = Callers(yard, {name: pool_engines[name] for name in ("workers", "prefill")}, multimodal=True)
+def test_each_key_has_its_own_prompts_with_a_prefill_pool(yard, engines_by_pool):
+    callers = Callers(yard, {name: engines_by_pool[name] for name in ("workers", "prefill")}, multimodal=True)
     for kind in ("chat", "completion", "messages", "responses"):
         callers.assert_apart(*TEXT_ROUTES[kind])
     assert callers.frontend.metric("tokenyard_prefills_total", outcome="transferred") >= 8
@@ -128,8 +134,8 @@ def test_each_key_has_its_own_prompts_with_a_prefill_pool(yard, pool_engines):
 @pytest.mark.parametrize(
     "pools", [("workers",), ("workers", "encode"), ("workers", "prefill", "encode")], ids="+".join
 )
-def test_each_key_has_its_own_images(yard, pool_engines, pools):
-    callers = Callers(yard, {name: pool_engines[name] for name in pools}, multimodal=True)
+def test_each_key_has_its_own_images(yard, engines_by_pool, pools):
+    callers = Callers(yard, {name: engines_by_pool[name] for name in pools}, multimodal=True)
     for path in ("/v1/chat/completions", "/v1/responses", "/v1/messages"):
         image = image_part(picture(tuple((next(_serials) * 7919 % 2**24).to_bytes(3))), uuid="same")
         url = image["image_url"]["url"]
@@ -150,8 +156,10 @@ def test_each_key_has_its_own_images(yard, pool_engines, pools):
 
 
 @pytest.mark.exhaustive
-def test_the_image_of_a_refused_request_is_not_taken_for_cached(pool_engines):
+def test_the_image_of_a_refused_request_is_not_taken_for_cached(engines_by_pool):
     body = chat(image_part(picture(tuple((next(_serials) * 7919 % 2**24).to_bytes(3)))))
     refused = body | {"allowed_token_ids": list(range(1025))}
-    replies = [forward(pool_engines["aggregated"], "/v1/chat/completions", each) for each in (refused, body)]
+    replies = [
+        forward(engines_by_pool["aggregated"], "/v1/chat/completions", each) for each in (refused, body)
+    ]
     assert [status for status, _ in replies] == [400, 200], replies
