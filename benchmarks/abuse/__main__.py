@@ -56,10 +56,13 @@ def p99_gap(got: list[streams.Stream], start: float, end: float) -> float:
 
 
 def together(yard: Any, seconds: float) -> list[Check]:
-    """The ordinary streams start on the first worker. The second, which joins later, makes tokens faster."""
+    """The ordinary streams have a worker of their own, so that their gaps do not measure a busy mock.
+
+    The other worker joins later, and as the newest gets the requests that name no model.
+    """
     abuse = loads.make_loads()
     flags = (*_MOCK, f"--step-ms={STEP_MS}", "--max-model-len=131072")
-    first = yard.mock_worker(*flags)
+    first = yard.mock_worker(*flags, model=streams.MODEL, served_name=streams.MODEL)
     second = yard.worker(EngineServer(f"127.0.0.1:{free_port()}"), engine_server="mock")
     spawn = multiprocessing.get_context("spawn")
     with (

@@ -22,6 +22,8 @@ class Load(NamedTuple):
     patience: float = 10
     rest: float = 1
     reads: bool = True
+    # When it begins. Those that need a worker go first, before the others have filled the queue.
+    start: float = 4
 
 
 def make_loads() -> dict[str, Load]:
@@ -52,12 +54,14 @@ def make_loads() -> dict[str, Load]:
             request({"prompt": "x" * 2000, "echo": True, "logprobs": 5, "n": 80, "max_tokens": 1}),
             patience=30,
             reads=False,
+            start=0,
         ),
         "Streams that nobody reads": Load(
             4,
             request({"prompt": "x", "stream": True, "max_tokens": 10**5, "request_id": "i" * 10_000}),
             patience=30,
             reads=False,
+            start=0,
         ),
         "A flood of 30 KB prompts": Load(200, request({"prompt": "tide " * 6000, "max_tokens": 1}), rest=0.2),
         "`n: 128` with 20 logprobs for 1,000 tokens": Load(1, request(scored, path=CHAT)),
@@ -65,6 +69,7 @@ def make_loads() -> dict[str, Load]:
             1,
             request({"prompt": "x", "max_tokens": 40_000, "ignore_eos": True, "stop": "never"}),
             patience=60,
+            start=0,
         ),
     }
 
@@ -83,5 +88,5 @@ async def run(port: int, loads: dict[str, Load], seconds: float) -> dict[str, li
         async with asyncio.timeout(seconds), asyncio.TaskGroup() as clients:
             for name, load in loads.items():
                 for number in range(load.clients):
-                    clients.create_task(client(name, load, number / load.clients))
+                    clients.create_task(client(name, load, load.start + number / load.clients))
     return {name: outcomes[name] for name in loads}

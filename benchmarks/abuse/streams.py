@@ -14,6 +14,7 @@ from benchmarks.abuse.client import request
 from tokenyard_worker.mock.model import Model
 
 STREAMS = 64
+MODEL = "ordinary"
 
 
 class Stream(NamedTuple):
@@ -47,7 +48,8 @@ async def _run(port: int, stop: Event) -> list[Stream]:
 
 async def _read(port: int, number: int, reads: list[tuple[float, bytes]]) -> None:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    sent = request({"prompt": f"Stream {number}", "stream": True, "ignore_eos": True, "max_tokens": 100_000})
+    endless = {"model": MODEL, "stream": True, "ignore_eos": True, "max_tokens": 100_000}
+    sent = request({"prompt": f"Stream {number}", **endless})
     writer.write(sent.head + sent.body)
     with suppress(OSError):
         while data := await reader.read(2**16):

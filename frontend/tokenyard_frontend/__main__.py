@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
+import socket
 import sys
 from collections.abc import Collection
 from time import monotonic
@@ -28,18 +30,24 @@ from tokenyard_frontend.server.status import Status
 log = logging.getLogger("tokenyard_frontend")
 
 _QUIET_SECONDS = 1
+_BACKLOG = 4096
+# libuv accepts one connection for each descriptor in a turn of the loop. That alone would leave the
+# clients of a busy frontend waiting for seconds, even for a refusal.
+_LISTENER_COPIES = 15
 # How long a thread may keep the event loop waiting for Python's lock. The default is 5 ms.
 _SWITCH_SECONDS = 0.0005
 
 
-async def listen(server: web.Server, host: str | None, port: int) -> web.ServerRunner:
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
+async def listen(server: web.Server, host: str | None, port: int, copies: int = 0) -> list[asyncio.Server]:
+    loop = asyncio.get_running_loop()
     try:
-        await web.TCPSite(runner, host, port, backlog=4096).start()
+        listeners = [await loop.create_server(server, host, port, backlog=_BACKLOG)]
     except OSError as error:
         raise SystemExit(f"Cannot listen on port {port}: {error.strerror}") from None
-    return runner
+    for listening in list(listeners[0].sockets) * copies:
+        copy = socket.socket(fileno=os.dup(listening.fileno()))
+        listeners.append(await loop.create_server(server, sock=copy, backlog=_BACKLOG))
+    return listeners
 
 
 async def serve(options: FrontendOptions) -> None:
@@ -59,8 +67,8 @@ async def serve(options: FrontendOptions) -> None:
     api = Api(options, fleet, keys, budget)
     server = Server(api.handle, options, budget)
     status_server = web.Server(Status(options, fleet, api).handle, access_log=None)
-    api_runner = await listen(server, options.host, options.port)
-    status_runner = await listen(status_server, options.host, options.status_port)
+    listeners = await listen(server, options.host, options.port, _LISTENER_COPIES)
+    status_listeners = await listen(status_server, options.host, options.status_port)
     log.info("Listening", extra={"port": options.port, "status_port": options.status_port})
 
     duties = [fleet.run(), server.watch(), api.keep_streams_alive()]
@@ -69,28 +77,35 @@ async def serve(options: FrontendOptions) -> None:
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(duty) for duty in duties]
         if await signals.get() == signal.SIGTERM:
-            await drain(api, server, api_runner, options)
+            await drain(api, server, listeners, options)
         fleet.close(ApiError(503, "The frontend shut down before the reply was complete."))
-        await api_runner.cleanup()
-        await status_runner.cleanup()
+        await stop(server, listeners)
+        await stop(status_server, status_listeners)
         for task in tasks:
             task.cancel()
 
 
-async def drain(api: Api, server: Server, runner: web.ServerRunner, options: FrontendOptions) -> None:
+async def drain(api: Api, server: Server, listeners: list[asyncio.Server], options: FrontendOptions) -> None:
     log.info("Draining", extra={"requests": api.open_requests})
     api.draining = True
     deadline = monotonic() + options.drain_timeout
     # The Service goes on sending connections until every node has heard that this pod is leaving.
     await asyncio.sleep(options.drain_delay)
-    for site in runner.sites:
-        await site.stop()
+    for listener in listeners:
+        listener.close()
     # A client whose reply began before the drain has not been told, and may send its next request at once.
     quiet_since = monotonic()
     while monotonic() < min(quiet_since + _QUIET_SECONDS, deadline):
         await asyncio.sleep(0.1)
         if api.open_requests or server.has_unsent_replies:
             quiet_since = monotonic()
+
+
+async def stop(server: web.Server, listeners: list[asyncio.Server]) -> None:
+    for listener in listeners:
+        listener.close()
+    server.pre_shutdown()
+    await server.shutdown(timeout=1)
 
 
 def main() -> None:

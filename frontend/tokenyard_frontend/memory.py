@@ -15,7 +15,7 @@ from tokenyard_api.errors import ApiError
 _MIB = 2**20
 # A request leaves this many times its own size free, up to an eighth of the budget.
 _HEADROOM = 16
-_WAIT_SECONDS = 0.5
+_WAIT_SECONDS = 0.25
 # A connection that waits has data in its buffers, which no reservation covers.
 _MOST_WAITING = 32
 _LUMP_BYTES = 2**16
@@ -74,7 +74,7 @@ class Reservation:
                 raise _exhausted()
 
     async def wait_to_grow(self, size: int) -> None:
-        """Waits for room, for half a second over the whole request."""
+        """Waits for room, for a quarter of a second over the whole request."""
         if self._try_to_grow(size):
             return
         budget = self._budget

@@ -90,7 +90,7 @@ def burn(seconds):
 
 
 async def test_an_overloaded_frontend_refuses_new_requests_and_runs_other_work_between_the_old_ones():
-    pacer, started, between, statuses = Pacer(), [], [], []
+    pacer, started, between = Pacer(), [], []
 
     async def request(number):
         await pacer.wait_for_turn(INLINE_BYTES)
@@ -98,18 +98,19 @@ async def test_an_overloaded_frontend_refuses_new_requests_and_runs_other_work_b
         burn(0.02)
 
     requests = asyncio.gather(*map(request, range(130)))
-    while not requests.done():
+    while len(started) < 115:
         before = len(started)
         await asyncio.sleep(0)
         between.append(len(started) - before)
-        try:
-            pacer.check_load()
-            statuses.append(200)
-        except ApiError as error:
-            statuses.append(error.status)
-    assert started == list(range(130))
+    with pytest.raises(ApiError) as refused:
+        await request(130)
+    assert refused.value.status == 429
+    await pacer.wait_for_turn(100)
+    assert len(started) < 130
+    await requests
+    await request(130)
+    assert started == list(range(131))
     assert max(between) <= 4
-    assert (statuses[0], max(statuses), statuses[-1]) == (200, 429, 200)
 
 
 async def test_a_huge_body_holds_up_neither_the_loop_nor_a_long_prompt():

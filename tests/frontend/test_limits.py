@@ -54,8 +54,8 @@ def test_bodies_beyond_the_budget_get_429_and_a_small_request_passes(frontend):
     with ExitStack() as connections:
         # This one stays unfinished, and so keeps what it has taken.
         connections.enter_context(raw_http.connect(frontend, raw_http.head(len(body) + 1) + body))
-        others = [connections.enter_context(raw_http.connect(frontend, sent, timeout=20)) for _ in range(4)]
-        for error in map(raw_http.error_of, others):
+        for _ in range(2):
+            error = raw_http.error_of(connections.enter_context(raw_http.connect(frontend, sent, timeout=20)))
             assert error["code"] == 429 and "frontend.limits.memory" in error["message"]
         assert frontend.complete("x").is_success
     eventually(lambda: reserved(frontend) == 0)

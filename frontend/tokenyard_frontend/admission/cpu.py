@@ -23,8 +23,11 @@ _HUGE_BYTES = 2**20
 # A turn starts requests of so many bytes in all. Starting one costs as much as its first bytes do.
 _TURN_BYTES = 64 * 2**10
 _START_BYTES = 2 * 2**10
-# After a turn that took longer, the next one starts a single request.
+_SMALL_BYTES = 4 * 2**10
+# After a slow turn the next one starts a single request, and after a quick one twice as many.
 _SLOW_TURN_SECONDS = 0.05
+_QUICK_TURN_SECONDS = 0.01
+_MOST_TURN_BYTES = 8 * _TURN_BYTES
 # Long enough for a client that keeps a thousand requests open, and sends the next as each one ends.
 _MOST_WAIT_SECONDS = 2
 
@@ -49,7 +52,7 @@ class _Thread:
         now = process_time()
         first_waiting = next(islice(self._arrivals.values(), 1, None), now)
         if now - first_waiting > _MOST_WAIT_SECONDS:
-            raise _overloaded()
+            raise overloaded()
         self._arrivals[work] = now
         try:
             return await asyncio.get_running_loop().run_in_executor(self._executor, work)
@@ -69,32 +72,31 @@ async def run(body_size: int, work: Callable[[], T]) -> T:
     return await (_FOR_HUGE_BODIES if body_size > _HUGE_BYTES else _FOR_LONG_BODIES).run(work)
 
 
-def _overloaded() -> ApiError:
+def overloaded() -> ApiError:
     return ApiError(429, "The frontend has more requests than its CPU can carry (frontend.replicas).")
 
 
-class Pacer:
-    """Spreads the starts of requests over the turns of the event loop."""
+class _Queue:
+    """The requests that wait for their turn to start."""
 
     def __init__(self) -> None:
         self._waiting: deque[_Waiter] = deque()
-        # The bytes that this turn may still start.
+        # The bytes that this turn may start, and those that it has started.
         self._allowance = _TURN_BYTES
+        self._started = 0
         self._in_turn = False
 
-    def check_load(self) -> None:
-        if self._waiting and thread_time() - self._waiting[0].since > _MOST_WAIT_SECONDS:
-            raise _overloaded()
-
-    async def wait_for_turn(self, body_size: int) -> None:
-        cost = _START_BYTES + min(body_size, INLINE_BYTES)
+    async def wait_for_turn(self, cost: int) -> None:
         if not self._in_turn:
             self._begin_turn(thread_time())
-        if self._allowance > 0 and not self._waiting:
-            self._allowance -= cost
+        if self._started < self._allowance and not self._waiting:
+            self._started += cost
             return
+        now = thread_time()
+        if self._waiting and now - self._waiting[0].since > _MOST_WAIT_SECONDS:
+            raise overloaded()
         turn = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Waiter(turn, cost, thread_time()))
+        self._waiting.append(_Waiter(turn, cost, now))
         await turn
 
     def _begin_turn(self, now: float) -> None:
@@ -102,16 +104,33 @@ class Pacer:
         asyncio.get_running_loop().call_soon(self._end_turn, now)
 
     def _end_turn(self, began: float) -> None:
-        self._allowance = _TURN_BYTES
         self._in_turn = False
+        self._started = 0
         if not self._waiting:
+            self._allowance = _TURN_BYTES
             return
         now = thread_time()
         if now - began > _SLOW_TURN_SECONDS:
             self._allowance = 1
-        while self._waiting and self._allowance > 0:
+        elif now - began < _QUICK_TURN_SECONDS:
+            self._allowance = min(max(2 * self._allowance, _TURN_BYTES), _MOST_TURN_BYTES)
+        else:
+            self._allowance = _TURN_BYTES
+        while self._waiting and self._started < self._allowance:
             waiter = self._waiting.popleft()
             if not waiter.turn.done():
                 waiter.turn.set_result(None)
-                self._allowance -= waiter.cost
+                self._started += waiter.cost
         self._begin_turn(now)
+
+
+class Pacer:
+    """Spreads the starts of requests over the turns of the loop. Small ones wait behind no large one."""
+
+    def __init__(self) -> None:
+        self._small = _Queue()
+        self._large = _Queue()
+
+    async def wait_for_turn(self, body_size: int) -> None:
+        queue = self._small if body_size <= _SMALL_BYTES else self._large
+        await queue.wait_for_turn(_START_BYTES + min(body_size, INLINE_BYTES))

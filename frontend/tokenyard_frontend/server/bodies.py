@@ -6,12 +6,15 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
+from tokenyard_frontend.admission import cpu
 from tokenyard_frontend.memory import Reservation
 
 if sys.version_info >= (3, 14):
@@ -21,9 +24,14 @@ else:
 
 # While a request is prepared, its body exists as bytes, as parsed text, as a prompt and as a message.
 COPIES = 5
-_PIECE_BYTES = 2**20
+_PIECE_BYTES = 2**18
+_LARGE_BYTES = 2**20
 # HTTP allows windows of 8 MiB (RFC 9659). A frame could otherwise ask for 128 MiB.
 _ZSTD_OPTIONS = {int(zstd.DecompressionParameter.window_log_max): 23}
+# One thread, so that compressed bodies cannot take the core from the event loop.
+_DECOMPRESSING = ThreadPoolExecutor(1)
+_large_body = asyncio.Lock()
+_WAIT_SECONDS = 0.25
 
 
 async def read(request: web.BaseRequest, options: FrontendOptions, memory: Reservation) -> bytes:
@@ -64,15 +72,41 @@ async def _receive(request: web.BaseRequest, options: FrontendOptions, memory: R
 async def _decompress(packed: bytes, encoding: str, options: FrontendOptions, memory: Reservation) -> bytes:
     """In a thread and piece by piece, because a few bytes can stand for very many."""
     body, pieces = io.BytesIO(), _pieces(packed, encoding)
+
+    async def append_next() -> bool:
+        piece = await asyncio.get_running_loop().run_in_executor(_DECOMPRESSING, next, pieces, b"")
+        await _append(body, piece, options, memory)
+        return bool(piece)
+
     try:
-        while piece := await asyncio.to_thread(next, pieces, b""):
-            await _append(body, piece, options, memory)
+        # A gzip body ends with its size. That only saves work: one that lies is found out a little later.
+        is_large = encoding == "gzip" and int.from_bytes(packed[-4:], "little") > _LARGE_BYTES
+        while not is_large and await append_next():
+            is_large = body.tell() > _LARGE_BYTES
+        if is_large:
+            async with _alone():
+                while await append_next():
+                    pass
     except (OSError, EOFError, zlib.error, zstd.ZstdError):
         raise ApiError(
             400, f"The body is cut short, or is not {encoding} as its Content-Encoding says."
         ) from None
     memory.shrink(COPIES * len(packed))
     return body.getvalue()
+
+
+@asynccontextmanager
+async def _alone() -> AsyncIterator[None]:
+    """Large bodies that took turns would fill the memory together, and none would get to its end."""
+    try:
+        async with asyncio.timeout(_WAIT_SECONDS):
+            await _large_body.acquire()
+    except TimeoutError:
+        raise cpu.overloaded() from None
+    try:
+        yield
+    finally:
+        _large_body.release()
 
 
 def _pieces(packed: bytes, encoding: str) -> Iterator[bytes]:

@@ -51,6 +51,7 @@ class EventStream:
         self._writer: asyncio.Task[None] | None = None
         self.begun = False
         self.next_number = 0
+        self._ending = False
         self._uncounted = 0
         self._quiet_seconds = 0
 
@@ -82,7 +83,7 @@ class EventStream:
     def note_second(self) -> None:
         """Called once a second. A stream that has been quiet for long gets a comment, and its head first."""
         self._quiet_seconds += 1
-        if self._quiet_seconds >= _QUIET_SECONDS and not self._backlog:
+        if self._quiet_seconds >= _QUIET_SECONDS and not (self._backlog or self._ending):
             self._hold(_COMMENT)
 
     async def end(self, body: Body) -> web.StreamResponse:
@@ -134,9 +135,9 @@ class EventStream:
             self._backlog = None
 
     async def _end_with(self, last: bytes) -> web.StreamResponse:
-        self._quiet_seconds = 0
-        # A comment may start another writer meanwhile.
-        while self._writer and not self._writer.done():
+        # A comment behind the last chunk would be taken for the start of the connection's next reply.
+        self._ending = True
+        if self._writer:
             await self._writer
         if self._response is None or self._backlog is not None:
             raise ConnectionResetError

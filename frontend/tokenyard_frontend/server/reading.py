@@ -24,7 +24,6 @@ _KEPT_COPIES = 2
 async def read_request(
     call: Call, endpoint: Endpoint, options: FrontendOptions, memory: Reservation, pacer: cpu.Pacer
 ) -> Request:
-    pacer.check_load()
     raw = await bodies.read(call.http, options, memory)
     memory.temporary = (bodies.COPIES - _KEPT_COPIES) * len(raw)
     await pacer.wait_for_turn(len(raw))
