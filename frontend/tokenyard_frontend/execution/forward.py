@@ -149,6 +149,7 @@ class Forward:
 
     async def _relay(self, message: HttpRequest, lease: Lease) -> None:
         self._sink.begin(lease.adapter)
+        message.progress = True
         async with aclosing(lease.worker.forward(message)) as replies:
             async for reply in replies:
                 self._status = reply.status or self._status

@@ -21,6 +21,8 @@ class Admitted:
     parsed: dict[str, Any]
     # Whether it needs what another worker has made.
     transfers: bool = False
+    # Whether its tokens are reported as they grow.
+    progress: bool = False
 
     @property
     def salt(self) -> str | None:
@@ -46,7 +48,9 @@ async def admit(request: HttpRequest, capabilities: Capabilities, embeddings: bo
     if transfer:
         parsed |= transfer
         body = msgspec.json.encode(parsed)
-    return Admitted("POST", request.path, dict(request.headers), body, parsed, bool(transfer))
+    return Admitted(
+        "POST", request.path, dict(request.headers), body, parsed, bool(transfer), request.progress
+    )
 
 
 def _check_route(request: HttpRequest, capabilities: Capabilities) -> None:

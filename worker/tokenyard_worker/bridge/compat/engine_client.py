@@ -20,6 +20,18 @@ class EngineUse:
     calls: list[Future[None]] = field(default_factory=list)
     has_output: bool = False
     first_output_failed: bool = False
+    # vLLM's state of each sequence, by the handler's id for its prompt. Other lists lose it at its end.
+    sequences: dict[str, list[Any]] = field(default_factory=dict)
+
+    def counts(self) -> dict[str, Any]:
+        """The tokens so far, as fields of `HttpReply`. A prompt counts once it has been computed."""
+        prompts = [states[0] for states in self.sequences.values() if not states[0].is_prefilling]
+        generating = (state for states in self.sequences.values() for state in states if state.detokenizer)
+        return {
+            "prompt_tokens": sum(state.prompt_len for state in prompts),
+            "cached_tokens": sum(state.num_cached_tokens for state in prompts),
+            "output_tokens": sum(state.detokenizer.num_output_tokens() for state in generating),
+        }
 
     def note(self, output: Any) -> None:
         if not self.has_output and output.outputs:
@@ -35,6 +47,7 @@ class EngineClient:
 
     def __init__(self, llm: Any) -> None:
         self._llm, self._loop = llm, asyncio.get_running_loop()
+        _note_sequences(llm.output_processor)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._llm, name)
@@ -70,3 +83,16 @@ class EngineClient:
             await asyncio.wrap_future(call)
         finally:
             call.cancel()
+
+
+def _note_sequences(processor: Any) -> None:
+    """A handler that wants only the final output sees nothing before it, but vLLM's own state does."""
+    add_request = processor.add_request
+
+    def add_and_note(request: Any, *more: Any, **options: Any) -> None:
+        add_request(request, *more, **options)
+        if use := ENGINE_USE.get(None):
+            state = processor.request_states[request.request_id]
+            use.sequences.setdefault(state.external_req_id, []).append(state)
+
+    processor.add_request = add_and_note

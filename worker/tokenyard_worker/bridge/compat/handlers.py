@@ -22,6 +22,7 @@ from tokenyard_worker.server.jobs import invalid
 logger = logging.getLogger(__name__)
 # A batch of embeddings can be larger than a message may be.
 PIECE_BYTES = 4 * 2**20
+_PROGRESS_SECONDS = 1.0
 
 Message: TypeAlias = dict[str, Any]
 
@@ -51,12 +52,20 @@ class Handlers:
         loop = asyncio.get_running_loop()
         connection = Connection(request, lambda reply: loop.call_soon_threadsafe(replies.put_nowait, reply))
         run_on(self._side_loop, connection.serve(self._app, use))
+        reporter = asyncio.create_task(_keep_reporting(use, replies.put_nowait)) if request.progress else None
+        counted = False
         try:
             while (reply := await replies.get()) is not None:
                 if isinstance(reply, WorkerError):
                     raise reply
+                # Counting for every piece would cost in proportion to the sequences, for each token.
+                if request.progress and not reply.prompt_tokens and not (counted and reply.body):
+                    reply.MergeFrom(HttpReply(**use.counts()))
+                    counted = bool(reply.prompt_tokens)
                 yield reply
         finally:
+            if reporter:
+                reporter.cancel()
             self._side_loop.call_soon_threadsafe(connection.closed.set)
 
 
@@ -115,6 +124,13 @@ class Connection:
         )
 
 
+async def _keep_reporting(use: EngineUse, deliver: Callable[[HttpReply], None]) -> None:
+    while True:
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        if use.counts()["prompt_tokens"]:
+            deliver(HttpReply())
+
+
 async def _once_arrived(replies: AsyncGenerator[HttpReply], use: EngineUse) -> AsyncGenerator[HttpReply]:
     """Holds a reply back until what other workers made for it has arrived.
 
@@ -126,6 +142,9 @@ async def _once_arrived(replies: AsyncGenerator[HttpReply], use: EngineUse) -> A
         async for reply in replies:
             if use.first_output_failed:
                 raise WorkerError(StatusCode.DATA_LOSS, "A transfer from another worker failed.")
+            if reply.output_tokens and not (reply.status or reply.body):
+                yield reply
+                continue
             held.append(reply)
             while use.has_output and held:
                 yield held.pop(0)
