@@ -23,11 +23,13 @@ async def serve(request: Request, events: Events, record: Record, fleet: Fleet) 
             target = fleet.find(request)
             if target is None:
                 planning.check(request)  # a request that no model could answer wakes no worker
+                seat.confirm()
                 target = await fleet.wait_for_worker(request, record)
             record.model = target.model.names[0]
             fleet.quarantine.check(request, target.model.fingerprint)
 
             with closing(await planning.plan(request, target.model, target.capabilities, events)) as reply:
+                seat.confirm()  # only a valid request may push less urgent ones out of a full queue
                 run = Run(request, target.requirement, seat, fleet, record, lambda: events.begun)
                 try:
                     if await run.all_at_once(execute, reply.work):
@@ -35,13 +37,13 @@ async def serve(request: Request, events: Events, record: Record, fleet: Fleet) 
                 finally:
                     record.usage = total_usage(reply.work)
 
-            # No worker of that model is left. Another model may answer, but only from the start.
+            # No worker can go on with this answer. Those that are ready may give one from the start.
             if events.begun or not fleet.decode.ready:
                 raise fleet.unavailable()
 
 
 async def execute(work: Work, run: Run) -> bool:
-    """Takes one sequence, forwarded request or input to its end. False if its model has no worker left."""
+    """Takes one sequence, forwarded request or input to its end. False if no worker can go on with it."""
     ticket = run.ticket_for(work)
     attempts = Attempts()
     while lease := await run.wait_for_lease(ticket):
@@ -49,8 +51,8 @@ async def execute(work: Work, run: Run) -> bool:
             with lease:  # raises WorkerError as soon as the worker is lost
                 await work.run(lease, run.fleet)  # encode, prefill, then go on from the journal
         except WorkerError as error:
-            if not work.done:
-                await run.retry_or_raise(attempts.after(error, lease), ticket, lease)
+            if not work.done and not await run.follow(attempts.after(error, lease), ticket, lease):
+                return False
         finally:
             run.note_end(lease)
         if work.done:

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard_api.stubs.inference_pb2 import GenerateResponse
+from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_worker.server import link
 
 FINISHED = {"finish_info": {"finish_reason": "LENGTH"}}
@@ -52,3 +53,16 @@ async def test_large_outputs_are_spread_and_one_too_large_fails_alone(monkeypatc
     assert [len(first.outputs), len(second.outputs)] == [1, 2]
     assert "more than 1000 bytes" in second.outputs[1].error.message
     assert (await aborted.get(), list(call.open)) == (["large"], [0, 1])
+
+
+async def test_an_error_while_a_request_starts_is_logged_without_its_message(caplog):
+    class Broken:
+        @property
+        def card(self):
+            raise ValueError(" ".join(["my", "secret"]))
+
+    call = link.Call(Broken())
+    await call._start(Start(), "")
+    assert call.outbox.take().outputs[0].HasField("error")
+    (record,) = caplog.records
+    assert (record.error, "my secret" in repr(vars(record))) == ("ValueError", False)

@@ -126,12 +126,16 @@ def test_nobody_is_displaced_for_a_request_that_is_refused_all_the_same():
     assert background.places == 1
 
 
-async def die_under(fleet, *suspects):
+async def die_under(fleet, *suspects, sent=True, vanishes=False):
     """Puts each (ticket, attempts) on a new engine, which dies before it answers. Gives the decisions."""
     worker = add_worker(fleet)
     leases = [await fleet.decode.lease(claim) for claim, _ in suspects]
     lose_worker(fleet, worker)
     decisions = []
+    for lease in leases:
+        lease.sent = sent
+        if vanishes:
+            lease.interrupt(DEATH)
     for lease, (claim, attempts) in zip(leases, suspects, strict=True):
         lease.release(DEATH)
         decisions.append(decision := attempts.after(DEATH, lease))
@@ -148,18 +152,37 @@ async def test_two_suspects_of_the_same_deaths_are_tried_apart_before_one_is_bla
     first, second = await enqueue(fleet.decode, [innocent[0], guilty[0]])
     assert (first.done(), second.done()) == (True, False)
     first.result().note_answer()
-    (await second).release(DEATH)
+    first.result().sent = (await second).sent = True
+    second.result().release(DEATH)
     first.result().release(DEATH)
     assert worker.slots.held == set()
     assert guilty[1].after(DEATH, second.result()).kills_engines
     assert isinstance(innocent[1].after(DEATH, first.result()), Retry)
 
 
+@pytest.mark.parametrize(
+    ("how", "decisions"),
+    [({}, [Retry, GiveUp]), ({"vanishes": True}, [Retry, Retry, GiveUp]), ({"sent": False}, [Retry] * 4)],
+    ids=["the server reports it", "the server vanishes", "the work was never sent"],
+)
+async def test_how_many_deaths_it_takes_to_blame_a_request(how, decisions):
+    fleet, suspect = new_fleet(), (ticket(), Attempts())
+    assert [type(*await die_under(fleet, suspect, **how)) for _ in decisions] == decisions
+
+
+def test_a_quarantine_does_not_tell_one_caller_what_another_has_sent():
+    quarantine = new_fleet().quarantine
+    quarantine.add(request_of(caller="a"), "f")
+    assert [quarantine.has(request_of(caller=caller), "f") for caller in "ab"] == [True, False]
+
+
 async def test_an_engine_that_is_tried_again_after_its_death_has_died_once():
     fleet, claim, attempts = new_fleet(), ticket(suspicion=Suspicion.SUSPECT), Attempts()
     add_worker(fleet)
     for _ in range(3):
-        (lease := await fleet.decode.lease(claim)).release(DEATH)
+        lease = await fleet.decode.lease(claim)
+        lease.sent = True
+        lease.release(DEATH)
         assert isinstance(attempts.after(DEATH, lease), Retry)
 
 
@@ -168,6 +191,7 @@ async def test_work_that_gets_some_output_from_each_engine_that_dies_is_given_up
     for _ in range(5):
         worker = add_worker(fleet)
         lease = await fleet.decode.lease(ticket())
+        lease.sent = True
         lease.note_answer()
         lose_worker(fleet, worker)
         decisions.append(type(attempts.after(DEATH, lease)))

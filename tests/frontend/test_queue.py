@@ -41,6 +41,9 @@ def test_in_a_full_queue_an_urgent_request_takes_the_place_of_the_least_urgent(y
             for priority in (50, 100, 50):
                 asked.append(pool.submit(frontend.complete, "Hi", priority=priority))
                 eventually(lambda: frontend.report().queued == len(asked))
+            for invalid, status in (({"model": "other"}, 404), ({"top_p": 7}, 400)):
+                assert frontend.complete("Hi", priority=-10, n=3, **invalid).status_code == status
+            assert frontend.report().queued == 3
             asked.append(pool.submit(frontend.complete, "Hi", priority=-10))
             eventually(lambda: frontend.metric("tokenyard_requests_total", status="429"))
             assert frontend.report().queued == 3

@@ -2,11 +2,12 @@
 
 An engine's death leaves all of its work under suspicion, and one request may be the cause. That one gets no
 further output from the next engine either, while the others do. So a death counts as a strike only against
-work that this engine had not answered:
+work that this engine had been sent, and had not answered:
 
 - After one strike, work waits for a random moment. Deaths of the same instant are known by then, and the
   suspects reach the next engine one by one.
-- At a second strike it is found guilty, if it was the only suspect that still awaited output there.
+- At a second strike it is found guilty, if it was the only suspect that still awaited output there, and the
+  engine's server reported the death. A server that vanishes whole was more likely killed from outside.
 - Otherwise it is isolated: it starts where no other suspect is, so that a third death leaves no doubt.
 """
 
@@ -46,6 +47,16 @@ class GiveUp:
     kills_engines: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class StartOver:
+    """The worker cannot continue the output so far. If the client has seen some, fail with `error`."""
+
+    error: ApiError
+
+
+Decision = Retry | GiveUp | StartOver
+
+
 class Attempts:
     """The failures of one piece of work."""
 
@@ -53,28 +64,32 @@ class Attempts:
         # These two start again with each output.
         self._failures = 0
         self._strikes = 0
+        self._had_output = False
         self._internal_errors = 0
         self._deaths_after_output = 0
         # An engine may be tried again before its death is known, and it has still died only once.
         self._dead_engines: set[str] = set()
 
-    def after(self, error: WorkerError, lease: Lease) -> Retry | GiveUp:
+    def after(self, error: WorkerError, lease: Lease) -> Decision:
         answered = lease.answered_at is not None
+        if error.code == StatusCode.UNIMPLEMENTED and self._had_output:
+            return StartOver(error.for_client())
         if answered:
+            self._had_output = True
             self._failures = 0
             self._strikes = 0
         self._failures += 1
         pause = _PAUSE * (self._failures - 1)
         if error.code == StatusCode.INTERNAL:
             self._internal_errors += 1
-        if error.code == StatusCode.ABORTED and lease.instance not in self._dead_engines:
+        if error.code == StatusCode.ABORTED and lease.sent and lease.instance not in self._dead_engines:
             self._dead_engines.add(lease.instance)
             if answered:
                 self._deaths_after_output += 1
             else:
                 self._strikes += 1
                 pause = random.uniform(*_SUSPECT_PAUSE)
-            if self._strikes >= 2 and lease.sole_suspect:
+            if lease.sole_suspect and self._strikes >= (2 if lease.death_reported else 3):
                 return self._blame(error, kills_engines=True)
             if self._deaths_after_output >= _MOST_DEATHS_AFTER_OUTPUT:
                 return self._blame(error, kills_engines=False)

@@ -33,6 +33,7 @@ class Embed:
 
     async def run(self, lease: Lease, fleet: Fleet) -> None:
         worker = lease.worker
+        lease.sent = True
         embedding = await worker.batcher.embed(self._message, worker_is_busy=len(worker.slots.held) > 1)
         if embedding.HasField("error"):
             raise self._error_of(embedding)

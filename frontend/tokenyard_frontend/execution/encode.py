@@ -2,15 +2,13 @@
 
 import asyncio
 import hashlib
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
-from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import HttpRequest
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.one_token import forward_one_token
+from tokenyard_frontend.execution.one_token import forward_one_token, helping
 from tokenyard_frontend.media.images import Image, Json
 from tokenyard_frontend.media.metadata import is_metadata
 from tokenyard_frontend.pools.pool import Pool
@@ -55,7 +53,7 @@ async def encode(pool: Pool, decoder: Lease, request: Request) -> Encoded:
     order = Order(request.priority, decoder.owner)
     tickets = [Ticket(requirement._replace(only=_encoder_for(name, encoders)), order) for name in images]
     attempts = (
-        _encode_one(pool, ticket, image, request)
+        _encode_one(pool, decoder, ticket, image, request)
         for ticket, image in zip(tickets, images.values(), strict=True)
     )
     encodings = dict(zip(images, await asyncio.gather(*attempts), strict=True))
@@ -74,11 +72,13 @@ def _encoder_for(image: str, encoders: list[Worker]) -> Worker:
     return max(encoders, key=lambda encoder: hashlib.sha256(f"{image} {encoder.address}".encode()).digest())
 
 
-async def _encode_one(pool: Pool, ticket: Ticket, image: Image, request: Request) -> _Encoding | None:
+async def _encode_one(
+    pool: Pool, decoder: Lease, ticket: Ticket, image: Image, request: Request
+) -> _Encoding | None:
     """It is tried once, because the decoding worker can do without it."""
     encoding = None
     if lease := await pool.lease(ticket):
-        with suppress(WorkerError), lease:
+        with helping(decoder, lease):
             body = {"messages": [{"role": "user", "content": [_named(image)]}], "max_tokens": 1}
             body |= {name: request.body[name] for name in _OPTIONS if name in request.body}
             message = HttpRequest(method="POST", path=CHAT, body=msgspec.json.encode(body))

@@ -79,6 +79,7 @@ class Forward:
         capabilities = worker.state.capabilities
         has_images = bool(request.images) and all(image.url for image in request.images)
         encodes = has_images and bool(capabilities.encoder_transfer) and request.route == CHAT
+        encodes = encodes and not lease.alone
         prefills = False
         if capabilities.kv_transfer and request.route in _LIMITS:
             possible = _one_transfer_serves(request.body)
@@ -150,6 +151,7 @@ class Forward:
     async def _relay(self, message: HttpRequest, lease: Lease) -> None:
         self._sink.begin(lease.adapter)
         message.progress = True
+        lease.sent = True
         async with aclosing(lease.worker.forward(message)) as replies:
             async for reply in replies:
                 self._status = reply.status or self._status

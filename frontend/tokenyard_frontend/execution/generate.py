@@ -28,7 +28,7 @@ _BLOCKS_LOST = (StatusCode.INTERNAL, StatusCode.CANCELLED)
 class Template:
     """What all the sequences of one request share. It exists once, however many they are."""
 
-    __slots__ = ("affinity", "size", "start")
+    __slots__ = ("affinity", "prefill_affinity", "size", "start")
 
     def __init__(self, start: Start) -> None:
         """`start` has all but the prompt and `max_new_tokens`."""
@@ -36,6 +36,7 @@ class Template:
         self.start = start
         self.size = start.ByteSize()
         self.affinity = Affinity()
+        self.prefill_affinity = Affinity()
 
 
 class Generation:
@@ -111,6 +112,7 @@ class Generation:
             Order(request.priority, lease.owner),
             partial(self._hits, fleet.prefill.prefixes, fingerprint),
             self._prompt_tokens,
+            self._template.prefill_affinity,
         )
         compute = partial(generate_one_token, Start(request=request, packed_prompt=self._prompt))
         return await prefill.compute_blocks(fleet, lease, ticket, compute)

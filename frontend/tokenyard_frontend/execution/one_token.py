@@ -1,11 +1,14 @@
 """Requests for one token, which are sent for the sake of a transfer between engines."""
 
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 import msgspec
 from google.protobuf.struct_pb2 import Struct
+from grpc import StatusCode
 
+from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import HttpRequest, Output, Start
 from tokenyard_frontend.pools.tickets import Lease
 from tokenyard_frontend.workers.link import Journal, Stream
@@ -23,6 +26,17 @@ class _LastOutput:
     def take_output(self, output: Output) -> bool:
         self.output = output
         return output.response.outputs.HasField("finish_info")
+
+
+@contextmanager
+def helping(decoder: Lease, source: Lease) -> Iterator[None]:
+    """Holds the lease on a prefill worker or an encoder. If that fails, the decoding worker does without."""
+    try:
+        with source:
+            yield
+    except WorkerError as error:
+        if error.code == StatusCode.ABORTED:
+            decoder.outlived_helper = True
 
 
 async def generate_one_token(start: Start, lease: Lease) -> Struct:

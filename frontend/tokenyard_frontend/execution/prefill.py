@@ -19,7 +19,7 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.one_token import generate_one_token
+from tokenyard_frontend.execution.one_token import generate_one_token, helping
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.pools.prefix_index import Hit
 from tokenyard_frontend.pools.tickets import Lease, Requirement, Ticket, next_order
@@ -44,11 +44,12 @@ _background: set[asyncio.Task[Any]] = set()
 class Blocks(Generic[Params]):
     """What a prefill worker holds for one request. Exactly one of the methods ends that."""
 
-    def __init__(self, fleet: Fleet, source: Lease, decoder: Worker, params: Params) -> None:
+    def __init__(self, fleet: Fleet, source: Lease, decoder: Lease, params: Params) -> None:
         self._fleet = fleet
         self._source = source
-        self._decoder = decoder
-        self._fingerprint = decoder.state.fingerprint
+        self._decoder = decoder.worker
+        # Of the model, without any adapter.
+        self._fingerprint = decoder.requirement.fingerprint.partition("/")[0]
         self.params: Params = params
 
     def mark_arrived(self) -> None:
@@ -64,6 +65,7 @@ class Blocks(Generic[Params]):
         _in_background(self._send_release())
 
     async def _send_release(self) -> None:
+        """vLLM has no call for this, so a request for one token names the blocks and reads none."""
         state = self._source.worker.state
         if state.instance != self._source.instance:
             return  # the blocks went with their engine
@@ -73,7 +75,7 @@ class Blocks(Generic[Params]):
         # With nothing to read, vLLM only sends its notice. Zero would mean that the number is unknown.
         request.kv.kv_transfer_params["remote_num_tokens"] = -1
         requirement = Requirement(self._fingerprint, frozenset([kv_format(state.capabilities)]))
-        ticket = Ticket(requirement, next_order(_MOST_URGENT))
+        ticket = Ticket(requirement, next_order(_MOST_URGENT), committed=lambda: True)
         for _ in range(_RELEASE_ATTEMPTS):
             if (lease := await self._fleet.decode.lease(ticket)) is None:
                 return
@@ -93,7 +95,7 @@ def is_worthwhile(
     """Whether to use the prefill pool for a prompt of so many tokens. If not, the reason is counted."""
     if tokens < FEWEST_TOKENS:
         outcome = "short"
-    elif not possible:
+    elif decoder.alone or not possible:
         outcome = "unsupported"
     elif tokens - _cached_at(decoder.worker, hits([decoder.worker])) < FEWEST_TOKENS:
         outcome = "cached"
@@ -112,9 +114,9 @@ async def compute_blocks(
     """It is tried once, because the decoding worker can do without it."""
 
     async def attempt(source: Lease) -> Blocks[Params] | None:
-        with suppress(WorkerError), source:
+        with helping(decoder, source):
             if params := await compute(source):
-                return Blocks(fleet, source, decoder.worker, params)
+                return Blocks(fleet, source, decoder, params)
         return None
 
     def release(task: asyncio.Task[Blocks[Params] | None]) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 from tokenyard_api.slots import slots_of
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.attempts import GiveUp, Retry
+from tokenyard_frontend.execution.attempts import Decision, GiveUp, StartOver
 from tokenyard_frontend.execution.work import Work
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.pools.seats import Seat
 from tokenyard_frontend.pools.tickets import Lease, Requirement, Ticket
 from tokenyard_frontend.request import Record, Request
+
+_MOST_RESTARTS = 4
 
 Execute = Callable[[Work, "Run"], Awaitable[bool]]
 
@@ -78,6 +80,7 @@ class Run:
 
     async def wait_for_lease(self, ticket: Ticket) -> Lease | None:
         record = self._record
+        ticket.alone = self.fleet.kept_from_pools.has(self._request, self._requirement.fingerprint)
         asked_at = monotonic()
         try:
             lease = await self.fleet.decode.lease(ticket)
@@ -91,7 +94,12 @@ class Run:
                 self._started.set_result(None)
         return lease
 
-    async def retry_or_raise(self, decision: Retry | GiveUp, ticket: Ticket, lease: Lease) -> None:
+    async def follow(self, decision: Decision, ticket: Ticket, lease: Lease) -> bool:
+        """True when it is time for the next attempt. False if the whole request must start again."""
+        if isinstance(decision, StartOver):
+            if self._committed() or self._record.moves > _MOST_RESTARTS * self._request.choices:
+                raise decision.error from None
+            return False
         if isinstance(decision, GiveUp):
             if decision.kills_engines:
                 self.fleet.quarantine.add(self._request, self._requirement.fingerprint)
@@ -103,9 +111,12 @@ class Run:
         ticket.suspicion = decision.suspicion
         if decision.pause:
             await asyncio.sleep(decision.pause)
+        return True
 
     def note_end(self, lease: Lease) -> None:
         record = self._record
+        if lease.outlived_helper:
+            self.fleet.kept_from_pools.add(self._request, self._requirement.fingerprint)
         if lease.answered_at is not None:
             seconds = lease.answered_at - record.began
             record.first_token_seconds = min(seconds, record.first_token_seconds or seconds)

@@ -38,7 +38,9 @@ class Fleet:
         self.pools = {"workers": self.decode, "prefill": self.prefill, "encode": self.encode}
         self.catalogue = Catalogue(options)
         self.seats = Seats(options.queue, self.decode)
+        # The requests that are refused, and those that are only kept out of the prefill and encode pools.
         self.quarantine = Quarantine()
+        self.kept_from_pools = Quarantine()
         # Whether any request has asked for a worker, and when one last had or awaited one.
         self.asked = False
         self._last_busy = monotonic()

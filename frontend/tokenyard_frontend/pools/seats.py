@@ -10,13 +10,14 @@ from tokenyard_frontend.request import Request
 class Seat(Interruptible):
     """Held in a `with` block, which raises `ApiError` if the request is displaced or the frontend stops."""
 
-    __slots__ = ("_choices", "_seats", "_unplaced", "order", "places")
+    __slots__ = ("_choices", "_overbooked", "_seats", "_unplaced", "order", "places")
 
-    def __init__(self, seats: "Seats", request: Request) -> None:
+    def __init__(self, seats: "Seats", request: Request, overbooked: bool) -> None:
         super().__init__()
         self._seats = seats
         self._choices = max(1, request.choices)
         self._unplaced = 0
+        self._overbooked = overbooked
         self.order = next_order(request.priority)
         # How much of the queue it takes: each waiting choice, and one for all the inputs of a batch.
         self.places = 0
@@ -28,6 +29,12 @@ class Seat(Interruptible):
         self._seats.taken += places - self.places
         self._unplaced = pieces
         self.places = places
+
+    def confirm(self) -> None:
+        """The request is valid. If it came into a full queue, less urgent ones now give up their places."""
+        if self._overbooked:
+            self._overbooked = False
+            self._seats.displace_for(self)
 
     def note_start(self) -> None:
         self.set_unplaced(self._unplaced - 1)
@@ -59,11 +66,13 @@ class Seats:
         self._displaceable: dict[int, dict[Seat, None]] = {}
 
     def take(self, request: Request) -> Seat:
-        """If the queue is full, less urgent requests give up their places, or this one is refused."""
-        excess = self.taken + max(1, request.choices) - self._limit
-        if excess > 0:
-            self._make_room(request, excess)
-        seat = Seat(self, request)
+        """A full queue refuses the request, unless enough less urgent ones could make room for it."""
+        places = max(1, request.choices)
+        excess = self._excess(self.taken, places)
+        if excess > 0 and excess > sum(seat.places for seat in self._less_urgent(request.priority, excess)):
+            problem = f"The workers are busy, and {self.taken} requests wait already (frontend.limits.queue)."
+            raise ApiError(429, problem)
+        seat = Seat(self, request, overbooked=excess > 0)
         self.open.add(seat)
         self._displaceable.setdefault(request.priority, {})[seat] = None
         return seat
@@ -78,26 +87,29 @@ class Seats:
         self.protect(seat)
         self.open.discard(seat)
 
-    def _make_room(self, request: Request, excess: int) -> None:
+    def displace_for(self, seat: Seat) -> None:
+        excess = min(seat.places, self._excess(self.taken - seat.places, seat.places))
+        for other in self._less_urgent(seat.order.priority, excess):
+            problem = "A more urgent request took this one's place in the full queue (frontend.limits.queue)."
+            other.displace(ApiError(429, problem))
+
+    def _excess(self, taken: int, more: int) -> int:
+        """How many places are missing."""
+        if taken + more <= self._limit:
+            return 0
         # Slots that are left while work waits are of no use to that work.
         free_slots = 0 if self._pool.queued else self._pool.free_slots
-        excess -= free_slots
+        excess = taken + more - self._limit - free_slots
         # A request with more choices than the queue has places may still wait there alone.
-        if self._limit or free_slots:
-            excess = min(excess, self.taken)
-        displaced = []
-        less_urgent = (priority for priority in self._displaceable if priority > request.priority)
-        for priority in sorted(less_urgent, reverse=True):
-            for seat in reversed(self._displaceable[priority]):
-                if excess <= 0:
-                    break
-                displaced.append(seat)
-                excess -= seat.places
-        if excess > 0:
-            problem = f"The workers are busy, and {self.taken} requests wait already (frontend.limits.queue)."
-            raise ApiError(429, problem)
-        for seat in displaced:
-            problem = (
-                "The queue is full, and a more urgent request took this one's place (frontend.limits.queue)."
-            )
-            seat.displace(ApiError(429, problem))
+        return min(excess, taken) if self._limit or free_slots else excess
+
+    def _less_urgent(self, priority: int, places: int) -> list[Seat]:
+        """The least urgent first, until they have so many places."""
+        found: list[Seat] = []
+        for level in sorted((level for level in self._displaceable if level > priority), reverse=True):
+            for seat in reversed(self._displaceable[level]):
+                if places <= 0:
+                    return found
+                found.append(seat)
+                places -= seat.places
+        return found

@@ -60,9 +60,13 @@ class Affinity:
 
 
 class Lease(Slot):
-    """A slot at a certain worker, for one attempt."""
+    """A slot at a certain worker, for one attempt.
 
-    __slots__ = ("adapter", "link", "requirement", "worker")
+    `worker.state` is replaced when the worker is lost, even while the lease is held. What is needed after
+    that is kept here.
+    """
+
+    __slots__ = ("adapter", "alone", "link", "outlived_helper", "requirement", "worker")
 
     def __init__(self, worker: Worker, ticket: "Ticket", cached_tokens: int) -> None:
         backlog = max(0, ticket.prompt_tokens - cached_tokens)
@@ -71,6 +75,9 @@ class Lease(Slot):
         self.worker = worker
         self.link = worker.link
         self.requirement = ticket.requirement
+        self.alone = ticket.alone or bool(ticket.suspicion)
+        # Whether a prefill engine or an encoder has died while it worked for this lease.
+        self.outlived_helper = False
         # The engine's name for the request's adapter, if it has one.
         self.adapter = worker.serves[ticket.requirement.fingerprint_at(worker)]
 
@@ -99,3 +106,5 @@ class Ticket:
     # The worker that last failed it gets it again only if no other has room.
     avoid: Worker | None = None
     suspicion: Suspicion = Suspicion.NONE
+    # Whether it must do without the prefill and encode pools.
+    alone: bool = False

@@ -162,6 +162,7 @@ class Link:
             del self._unsent[number]
             start = commands.starts.add()
             stream.describe(start)
+            stream.slot.sent = True
             start.stream = number
         self._has_commands.clear()
         return commands
@@ -204,6 +205,7 @@ class Link:
         produced = output.response.outputs
         if error := _error_in(output):
             del self._streams[number]
+            stream.slot.death_reported = error.code == grpc.StatusCode.ABORTED
             stream.fail(error)
             return
         if produced.HasField("finish_info"):

@@ -50,15 +50,21 @@ class Mobility(IntEnum):
 
 
 class Slot(Interruptible):
-    """Held in a `with` block, which raises `WorkerError` if the worker is lost or the work must leave it."""
+    """Held in a `with` block, which raises `WorkerError` if the worker is lost or the work must leave it.
+
+    The worker interrupts its slots. That cancels whatever the block awaits, so the block's `finally`
+    clauses run, and the cancellation then turns into the error.
+    """
 
     __slots__ = (
         "_slots",
         "answered_at",
         "backlog",
+        "death_reported",
         "instance",
         "mobility",
         "owner",
+        "sent",
         "sole_suspect",
         "suspicion",
     )
@@ -78,6 +84,10 @@ class Slot(Interruptible):
         self.answered_at: float | None = None
         # Set if the engine died: whether no other request had suspect work there that awaited output.
         self.sole_suspect = False
+        # Whether the work has gone to the engine. Until then it may be waiting for another pool.
+        self.sent = False
+        # Whether the engine's server outlived the engine, and said that it had died under this work.
+        self.death_reported = False
         slots.add(self)
 
     def interrupt(self, error: Exception) -> None:
@@ -93,6 +103,7 @@ class Slot(Interruptible):
 
     def release(self, error: BaseException | None) -> None:
         if isinstance(error, WorkerError) and error.code == StatusCode.ABORTED:
+            self.death_reported = self.death_reported or not self.interrupted
             self.sole_suspect = self._slots.suspects_at_death(self.instance) == {self.owner}
         self._slots.remove(self)
 
@@ -142,5 +153,5 @@ class Slots:
         """Their owners. The first slot that learns of the death fixes them, while all are still held."""
         if instance != self._dead_instance:
             self._dead_instance = instance
-            self._suspects_at_death = {slot.owner for slot in self._suspects}
+            self._suspects_at_death = {slot.owner for slot in self._suspects if slot.sent}
         return self._suspects_at_death

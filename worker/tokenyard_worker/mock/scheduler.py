@@ -85,6 +85,9 @@ class Scheduler:
 
     def _suffer(self, sequence: Sequence, fault: Fault) -> None:
         if fault.kind == "crash":
+            # As vLLM does when its core dies.
+            for other in (*self.running.values(), *self.waiting.values()):
+                other.sink.fail(WorkerError(StatusCode.ABORTED, "The engine has died."))
             raise EngineFailure(*explain(fault.message))
         if fault.kind == "stall":
             self._stalled = True

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, closing, suppress
+from traceback import format_tb
 
 from grpc import StatusCode
 
@@ -213,7 +214,9 @@ class Call:
         except WorkerError as error:
             stream.fail(error)
         except Exception as error:
-            logger.exception("A request could not be started")
+            # The error's message may quote the request.
+            extra = {"error": type(error).__name__, "where": "".join(format_tb(error.__traceback__))}
+            logger.error("A request could not be started", extra=extra)
             stream.fail(WorkerError(StatusCode.UNKNOWN, f"{type(error).__name__}: {error}"))
 
     def _close(self) -> None:
