@@ -12,6 +12,7 @@ from tests.support.fleets import add_worker, lose_worker, new_fleet, request_of
 from tokenyard_api.adapters import Adapter
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_frontend.execution.attempts import Attempts, GiveUp, Retry
+from tokenyard_frontend.execution.one_token import try_once
 from tokenyard_frontend.pools import routing
 from tokenyard_frontend.pools.tickets import Affinity, Requirement, Ticket, next_order
 from tokenyard_frontend.workers.slots import Suspicion
@@ -223,3 +224,12 @@ async def test_a_prefill_worker_may_differ_from_its_partner_only_in_how_it_decod
     decoder = add_worker(fleet, "weights-auto", capabilities=able)
     lease = await fleet.prefill.lease(Ticket(Requirement("weights-auto", partner=decoder), next_order(0)))
     assert bool(lease) == paired
+
+
+async def test_a_prefill_worker_that_is_lost_before_its_lease_is_used_is_done_without():
+    fleet = new_fleet()
+    worker = add_worker(fleet)
+    decoder, source = [await fleet.decode.lease(ticket()) for _ in range(2)]
+    source.interrupt(DEATH)
+    assert await try_once(decoder, source, compute=None) is None
+    assert worker.slots.held == {decoder}

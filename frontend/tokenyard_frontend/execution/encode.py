@@ -8,7 +8,7 @@ import msgspec
 
 from tokenyard_api.stubs.link_pb2 import HttpRequest
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.one_token import forward_one_token, helping
+from tokenyard_frontend.execution.one_token import forward_one_token, try_once
 from tokenyard_frontend.media.images import Image, Json
 from tokenyard_frontend.media.metadata import is_metadata
 from tokenyard_frontend.pools.pool import Pool
@@ -78,12 +78,15 @@ async def _encode_one(
     """It is tried once, because the decoding worker can do without it."""
     encoding = None
     if lease := await pool.lease(ticket):
-        with helping(decoder, lease):
-            body = {"messages": [{"role": "user", "content": [_named(image)]}], "max_tokens": 1}
-            body |= {name: request.body[name] for name in _OPTIONS if name in request.body}
+        body = {"messages": [{"role": "user", "content": [_named(image)]}], "max_tokens": 1}
+        body |= {name: request.body[name] for name in _OPTIONS if name in request.body}
+
+        async def compute(source: Lease) -> Json:
             message = HttpRequest(method="POST", path=CHAT, body=msgspec.json.encode(body))
-            if params := await forward_one_token(message, request.priority, lease):
-                encoding = _Encoding(params, lease.instance)
+            return await forward_one_token(message, request.priority, source)
+
+        if params := await try_once(decoder, lease, compute):
+            encoding = _Encoding(params, lease.instance)
     metrics.ENCODES.labels("encoded" if encoding else "failed").inc()
     return encoding
 

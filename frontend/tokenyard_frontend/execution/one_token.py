@@ -1,8 +1,8 @@
 """Requests for one token, which are sent for the sake of a transfer between engines."""
 
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf.struct_pb2 import Struct
@@ -12,6 +12,8 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.link_pb2 import HttpRequest, Output, Start
 from tokenyard_frontend.pools.tickets import Lease
 from tokenyard_frontend.workers.link import Journal, Stream
+
+T = TypeVar("T")
 
 
 class _LastOutput:
@@ -28,15 +30,15 @@ class _LastOutput:
         return output.response.outputs.HasField("finish_info")
 
 
-@contextmanager
-def helping(decoder: Lease, source: Lease) -> Iterator[None]:
-    """Holds the lease on a prefill worker or an encoder. If that fails, the decoding worker does without."""
+async def try_once(decoder: Lease, source: Lease, compute: Callable[[Lease], Awaitable[T]]) -> T | None:
+    """Runs on a prefill worker or an encoder. If that fails, the decoding worker does without the result."""
     try:
         with source:
-            yield
+            return await compute(source)
     except WorkerError as error:
         if error.code == StatusCode.ABORTED:
             decoder.outlived_helper = True
+        return None
 
 
 async def generate_one_token(start: Start, lease: Lease) -> Struct:

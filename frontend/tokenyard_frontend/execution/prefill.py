@@ -19,7 +19,7 @@ from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend import metrics
-from tokenyard_frontend.execution.one_token import generate_one_token, helping
+from tokenyard_frontend.execution.one_token import generate_one_token, try_once
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.pools.prefix_index import Hit
 from tokenyard_frontend.pools.tickets import Lease, Requirement, Ticket, next_order
@@ -114,10 +114,8 @@ async def compute_blocks(
     """It is tried once, because the decoding worker can do without it."""
 
     async def attempt(source: Lease) -> Blocks[Params] | None:
-        with helping(decoder, source):
-            if params := await compute(source):
-                return Blocks(fleet, source, decoder, params)
-        return None
+        params = await try_once(decoder, source, compute)
+        return Blocks(fleet, source, decoder, params) if params else None
 
     def release(task: asyncio.Task[Blocks[Params] | None]) -> None:
         if not task.cancelled() and (unwanted := task.result()):
