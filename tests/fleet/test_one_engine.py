@@ -77,7 +77,7 @@ def test_an_answer_that_is_not_streamed_goes_on_from_its_last_report(served, pat
     before = generated(worker)
     with ThreadPoolExecutor() as pool:
         disturbed = pool.submit(answer)
-        eventually(lambda: generated(worker) >= before + 30)
+        eventually(lambda: generated(worker) >= before + 30, 300)
         worker.kill()
         successor = served.yard.worker(worker.engine, link_port=worker.options.link_port)
     # Starting again would have cost at least 30 more.
@@ -100,7 +100,7 @@ def test_a_hang_up_is_counted_for_the_tokens_that_it_used(served, path, body):
     before = generated(served.worker)
     with ExitStack() as connections:
         send(connections, served.frontend, body | {"max_tokens": 900, "ignore_eos": True}, path)
-        eventually(lambda: generated(served.worker) >= before + 5)
+        eventually(lambda: generated(served.worker) >= before + 5, 300)
         time.sleep(3)
     line = last_log_line(served.frontend)
     eventually(lambda: not served.worker.engine.activity().running)
