@@ -36,6 +36,7 @@ def replayed(arguments):
             "messages[0].tool_calls[0].function.arguments",
         ),
         (TEXT, {"prompt": "x", "seed": 2**63 - 1, "n": 2}, 400, "seed"),
+        (CHAT, {"messages": [{"role": "function", "content": None}]}, 400, "messages[0].content"),
         (TEXT, {"prompt": []}, 400, "prompt"),
         (TEXT, {"prompt": [[]]}, 400, "prompt"),
         (TEXT, {"prompt": ["a", 1]}, 400, "prompt"),

@@ -59,7 +59,8 @@ def stream(model, body, steps):
             complete = choice.take_output(output)
         if complete:
             break
-    return [json.loads(event.removeprefix(b"data: ")) for event in sent], len(choice.tokens)
+    events = b"".join([*sent, reply.finish().content]).split(b"\n\n")[:-2]
+    return [json.loads(event.removeprefix(b"data: ")) for event in events], len(choice.tokens)
 
 
 @pytest.mark.parametrize("kind", tokenizers.KINDS)

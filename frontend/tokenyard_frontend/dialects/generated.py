@@ -15,7 +15,7 @@ from tokenyard_frontend.dialects import sizes
 from tokenyard_frontend.dialects.choice import Choice, Gathered, Piece
 from tokenyard_frontend.dialects.pieces import Lazy, encode, in_pieces
 from tokenyard_frontend.dialects.prompts import Prompt
-from tokenyard_frontend.dialects.replies import DONE, Body, Events, Json, event, event_in_pieces
+from tokenyard_frontend.dialects.replies import DONE, EVENT_STREAM, Body, Events, Json, event, event_in_pieces
 from tokenyard_frontend.dialects.requests import GenerationRequest, StreamOptions
 from tokenyard_frontend.execution.generate import Generation, Template
 from tokenyard_frontend.models.model import Model
@@ -54,6 +54,7 @@ class GeneratedReply(ABC):
         self.choices: list[Choice] = []
         self.work: list[Generation] = []
         self._opened = False
+        self._unsent = b""
         # Whether a chunk in the middle of a choice holds nothing but text.
         self.text_only = False
         self.counts_reasoning = False
@@ -113,9 +114,9 @@ class GeneratedReply(ABC):
 
     def finish(self) -> Body:
         if self._request.stream:
-            if not self._final_usage:
-                return Body(DONE)
-            return Body(event(self.head(chunk=True) | {"choices": []} | self._totals()) + DONE)
+            if self._final_usage:
+                self._unsent += event(self.head(chunk=True) | {"choices": []} | self._totals())
+            return Body(self._unsent + DONE, EVENT_STREAM)
         gathered = [(choice, self._gathered[choice]) for choice in self.choices]
         entries = Lazy(lambda: (self.in_whole(choice, pieces.as_one(choice)) for choice, pieces in gathered))
         whole = self.head(chunk=False) | {"choices": entries} | self._totals()
@@ -141,6 +142,10 @@ class GeneratedReply(ABC):
         if self._bytes > _LARGE_BYTES:
             self._reserve_for(choice, piece, scores, 2 * _OBJECT_BYTES)
             self.events.send_in_pieces(part for chunk in chunks for part in event_in_pieces(chunk))
+            return
+        if piece.finish_reason and len(self.choices) == 1:
+            # The reply ends with these, and they share one write with its end.
+            self._unsent = b"".join(map(event, chunks))
             return
         for chunk in chunks:
             self.events.send(event(chunk))

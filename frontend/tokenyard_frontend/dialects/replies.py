@@ -9,6 +9,7 @@ from tokenyard_frontend.execution.work import Work
 
 Json = dict[str, Any]
 
+EVENT_STREAM = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
 
 
@@ -27,7 +28,7 @@ class Events(Protocol):
 
 
 class Body(NamedTuple):
-    """A whole reply, perhaps in pieces. If events have begun, it is the last of them."""
+    """A whole reply, perhaps in pieces. For a stream, it is the events that have not been sent."""
 
     content: bytes | Iterator[bytes]
     content_type: str = "application/json"

@@ -15,6 +15,7 @@ from tokenyard_frontend.request import Request
 SCORE_BYTES = 100
 TOKEN_BYTES = 6
 _MIB = 2**20
+_ENLARGING = frozenset(("logprobs", "top_logprobs", "prompt_logprobs", "echo", "return_token_ids"))
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
@@ -35,6 +36,8 @@ def check(request: Request, model: Model, prompt_tokens: int) -> int:
     body = request.body
     if isinstance(body.get("sampling_params"), dict):
         body = body | body["sampling_params"]
+    if _ENLARGING.isdisjoint(body):
+        return 0
     asked = _asked(body, model)
     about_prompts = prompt_tokens * (asked.prompt_scores * SCORE_BYTES + asked.prompt_copies * TOKEN_BYTES)
     size = about_prompts

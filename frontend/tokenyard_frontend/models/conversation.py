@@ -86,7 +86,8 @@ def _texts(message: Message, where: str) -> list[str]:
     refusal = message.get("refusal")
     if message["role"] == "assistant" and not content and refusal and isinstance(refusal, str):
         return [refusal]
-    if content is None and message["role"] in ("assistant", "function"):
+    is_function = message["role"] == "function" and isinstance(message.get("name"), str)
+    if content is None and (message["role"] == "assistant" or is_function):
         return []
     if isinstance(content, str):
         return [content]

@@ -14,6 +14,7 @@ from tokenyard_frontend.admission import origins
 from tokenyard_frontend.admission.cpu import Pacer
 from tokenyard_frontend.admission.keys import Keys
 from tokenyard_frontend.dialects.endpoints import ENDPOINTS, Endpoint, served_paths
+from tokenyard_frontend.dialects.replies import EVENT_STREAM
 from tokenyard_frontend.memory import MemoryBudget, Reservation
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.serve import serve
@@ -142,7 +143,7 @@ class Api:
                 error = failure if isinstance(failure, ApiError) else _own_failure(call, failure)
                 return await events.fail(error) if events.opened else call.reply_error(error)
             call.error = body.error
-            if events.opened:
+            if events.opened or body.content_type == EVENT_STREAM:
                 return await events.end(body)
             self._streams.discard(events)
             return await write_whole(call, body)

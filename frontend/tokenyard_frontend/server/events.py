@@ -11,7 +11,7 @@ from aiohttp import HttpVersion11, web
 
 from tokenyard_api.errors import ApiError
 from tokenyard_frontend import metrics
-from tokenyard_frontend.dialects.replies import Body
+from tokenyard_frontend.dialects.replies import EVENT_STREAM, Body
 from tokenyard_frontend.server.call import Call
 from tokenyard_frontend.server.connections import Connection
 from tokenyard_frontend.server.writing import write_pieces
@@ -89,6 +89,8 @@ class EventStream:
     async def end(self, body: Body) -> web.StreamResponse:
         if body.error and not self.begun:
             return await self.fail(body.error)
+        if not body.error:
+            self._begin()
         if isinstance(body.content, bytes):
             return await self._end_with(body.content)
         self._hold(body.content)
@@ -120,13 +122,16 @@ class EventStream:
             self._connection.backlog_bytes += len(events)
         self._backlog.append(events)
 
+    async def _prepare(self) -> _Response:
+        response = _Response(headers=self._call.headers(f"{EVENT_STREAM}; charset=utf-8") | _HEADERS)
+        await response.prepare(self._call.http)
+        return response
+
     async def _write_backlog(self, backlog: Backlog) -> None:
         # If the client has gone, the request's own task learns of it.
         with suppress(ConnectionError):
             if self._response is None:
-                headers = self._call.headers("text/event-stream; charset=utf-8") | _HEADERS
-                self._response = _Response(headers=headers)
-                await self._response.prepare(self._call.http)
+                self._response = await self._prepare()
             while backlog:
                 if ready := self._take_ready(backlog):
                     await self._response.write(ready)
@@ -139,7 +144,9 @@ class EventStream:
         self._ending = True
         if self._writer:
             await self._writer
-        if self._response is None or self._backlog is not None:
+        else:
+            self._response = await self._prepare()
+        if self._response is None or self._backlog:
             raise ConnectionResetError
         await self._response.write_eof(last)
         self._call.complete = True

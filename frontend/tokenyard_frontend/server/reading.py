@@ -62,6 +62,8 @@ def _parse(raw: bytes, endpoint: Endpoint, options: FrontendOptions, memory: Res
 def _priority(call: Call, body: dict[str, Any]) -> int:
     """As in `vllm serve`, a header that holds a number beats the body."""
     for value in (call.header("X-Vllm-Priority"), body.get("priority", 0)):
+        if value == "":
+            continue
         try:
             number = int(value)
         except (TypeError, ValueError):
