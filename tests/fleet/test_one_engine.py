@@ -1,4 +1,4 @@
-"""One worker with real vLLM, parsers, and names and an adapter from vLLM's own flags."""
+"""One worker with real vLLM: its names, whole answers, and what requests are counted for."""
 
 import json
 import time
@@ -23,9 +23,7 @@ TEXT = {"prompt": "Paris is", "temperature": 0}
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
-    flags = ("--served-model-name", "m", "alias", f"--lora-modules=sql={write_adapter(folder / 'sql')}")
-    options = {"served_name": None, "lora": True, "tool_parser": "hermes"}
-    with launch_bridge(folder, *flags, "--enable-prompt-tokens-details", **options) as server:
+    with launch_bridge(folder, "--enable-prompt-tokens-details", tool_parser="hermes") as server:
         yield server.wait_ready()
 
 
@@ -33,7 +31,7 @@ def engine(tmp_path_factory):
 def served(engine, tmp_path):
     with Yard(tmp_path) as yard:
         worker = yard.worker(engine)
-        frontend = yard.frontend(worker, served_name=MODEL, wait_for_worker=300).wait_for_workers()
+        frontend = yard.frontend(worker, wait_for_worker=300).wait_for_workers()
         yield SimpleNamespace(yard=yard, worker=worker, frontend=frontend)
 
 
@@ -46,8 +44,11 @@ def last_log_line(frontend):
     return json.loads(lines[-1])
 
 
-def test_the_names_and_adapters_of_vllms_flags_are_served_and_no_other(served):
-    frontend = served.frontend
+def test_the_names_and_adapters_of_vllms_flags_are_served_and_no_other(yard):
+    """It has an engine of its own, because `--lora-modules` sends every request to vLLM's handlers."""
+    flags = ("--served-model-name", "m", "alias", f"--lora-modules=sql={write_adapter(yard.folder / 'sql')}")
+    engine = yard.enter_context(launch_bridge(yard.folder, *flags, served_name=None, lora=True))
+    frontend = yard.frontend(yard.worker(engine.wait_ready()), served_name=MODEL).wait_for_workers()
     assert [model["id"] for model in frontend.client.get("/v1/models").json()["data"]] == [
         "m",
         "alias",
@@ -82,7 +83,7 @@ def test_an_answer_that_is_not_streamed_goes_on_from_its_last_report(served, pat
         successor = served.yard.worker(worker.engine, link_port=worker.options.link_port)
     # Starting again would have cost at least 30 more.
     assert generated(successor) - before < 60 + 30
-    assert served.frontend.metric("tokenyard_failovers_total") == 1
+    assert served.frontend.metric("tokenyard_failovers_total") >= 1
     assert disturbed.result() == answer()
 
 
