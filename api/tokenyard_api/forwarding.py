@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenyard_api.errors import ApiError
 
 NATIVE_GENERATE = "/inference/v1/generate"
+RESPONSES = "/v1/responses"
 # The sidecar's alone, with GET. All the others are POST.
 METRICS = "/metrics"
 
@@ -14,7 +15,7 @@ ROUTES: Mapping[str, tuple[str, ...]] = {
     "generate": (
         "/v1/chat/completions",
         "/v1/completions",
-        "/v1/responses",
+        RESPONSES,
         "/v1/messages",
         "/v1/messages/count_tokens",
         *_TOKENIZING,

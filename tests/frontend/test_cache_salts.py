@@ -18,7 +18,7 @@ def test_the_prefill_worker_gets_the_same_salt_as_the_decoding_one_and_each_key_
     frontend = yard.frontend(*workers, api_keys=str(keys)).wait_for_workers()
     for number, name in enumerate("aba"):
         text, headers = str(number) * 2000, {"Authorization": f"Bearer key-{name}"}
-        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 1, "vllm_xargs": {"a": 1}}
         for path, body in (("/v1/completions", {"prompt": text}), ("/v1/messages", chat)):
             assert frontend.client.post(path, json=body | {"cache_salt": "x"}, headers=headers).is_success
     salts = [[start.request.kv.cache_salt for start in worker.started] for worker in workers]

@@ -10,7 +10,8 @@ from tests.support.processes import eventually
 from tests.support.scripted import ScriptedWorker
 from tokenyard_api.stubs.link_pb2 import HttpReply
 
-MESSAGES = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+# The last field has it forwarded.
+MESSAGES = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "vllm_xargs": {"a": 1}}
 ANTHROPIC = {"input_tokens": 31, "cache_read_input_tokens": 384, "cache_creation_input_tokens": 16}
 
 

@@ -98,8 +98,21 @@ class ChatReply(TextReply):
         entry = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
         return self.head(chunk=True) | {"choices": [entry]}
 
+    def cache_use(self) -> tuple[int, int]:
+        """The prompt's tokens that were read from the cache, and those that were written to it."""
+        usage, block = self.work[0].usage, self.model.settings.cache_block_size
+        in_whole_blocks = usage.prompt // block * block if block else 0
+        return usage.cached, max(0, in_whole_blocks - usage.cached)
+
+    def prompt_details(self) -> Json:
+        read, written = self.cache_use()
+        return {"cached_tokens": read, "created_cache_tokens": written}
+
+    def delta_of(self, piece: Piece) -> Json:
+        return (piece.parsed.get("delta") or {}) if self._parsed else {"content": piece.text}
+
     def in_chunk(self, choice: Choice, piece: Piece) -> Json | None:
-        delta = (piece.parsed.get("delta") or {}) if self._parsed else {"content": piece.text}
+        delta = self.delta_of(piece)
         entry = {"index": choice.index, "delta": delta} | self._details(piece)
         return (
             entry
@@ -135,4 +148,14 @@ def _check_tool_choice(request: ChatRequest, worker: Capabilities) -> None:
             400, f"`tool_choice` names `{choice.function.name}`, which is not in `tools`.", "tool_choice"
         )
     if not worker.tool_parser:
-        raise ApiError(400, "Tool calls need `capabilities.toolParser`, which is not set.", "tool_choice")
+        raise no_tool_parser()
+
+
+def no_tool_parser() -> ApiError:
+    problem = (
+        "This deployment has no tool parser: none was found for its chat template, or it is set to `none`."
+    )
+    advice = (
+        "Name one of vLLM's in `capabilities.toolParser`, or give a --chat-template that shows tool calls."
+    )
+    return ApiError(400, f"{problem} {advice}", "tool_choice")

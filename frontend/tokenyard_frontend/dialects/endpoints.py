@@ -12,8 +12,12 @@ from tokenyard_frontend.dialects import chat, completions, native
 from tokenyard_frontend.dialects.embeddings import inputs
 from tokenyard_frontend.dialects.embeddings.reply import EmbeddingReply
 from tokenyard_frontend.dialects.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorShape
+from tokenyard_frontend.dialects.messages import request as messages
+from tokenyard_frontend.dialects.messages.reply import MessagesReply
 from tokenyard_frontend.dialects.replies import Events, Json, Reply
 from tokenyard_frontend.dialects.requests import ChatRequest, CompletionRequest
+from tokenyard_frontend.dialects.responses import request as responses
+from tokenyard_frontend.dialects.responses.reply import ResponsesReply
 from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request
@@ -78,8 +82,22 @@ _TABLE = (
         token_fields=("input",),
         operation="embeddings",
     ),
-    Endpoint("/v1/responses", ("input",), streams=True, errors=RESPONSES, operation="chat"),
-    Endpoint("/v1/messages", ("messages",), streams=True, errors=ANTHROPIC, operation="chat"),
+    Endpoint(
+        forwarding.RESPONSES,
+        ("input",),
+        FastPath(responses.ResponsesRequest, responses.engine_only, ResponsesReply),
+        streams=True,
+        errors=RESPONSES,
+        operation="chat",
+    ),
+    Endpoint(
+        "/v1/messages",
+        ("messages",),
+        FastPath(messages.MessagesRequest, messages.engine_only, MessagesReply),
+        streams=True,
+        errors=ANTHROPIC,
+        operation="chat",
+    ),
     Endpoint("/v1/messages/count_tokens", ("messages",), errors=ANTHROPIC),
     Endpoint("/classify", ("input", "messages"), token_fields=("input",)),
     Endpoint("/rerank", ("documents",)),

@@ -106,7 +106,7 @@ class GeneratedReply(ABC):
             raise ApiError(413, "The request is too large to send to a worker.")
         for sibling, text in enumerate(texts):
             choice = Choice(
-                len(self.choices), prompt, text, self.model.tokenizer, self.events.send, self._take
+                len(self.choices), prompt, text, self.model.tokenizer, self.events.send, self.take
             )
             self.choices.append(choice)
             self.work.append(Generation(template, prompt.packed, max_tokens, sibling, choice.journal, choice))
@@ -122,13 +122,20 @@ class GeneratedReply(ABC):
         whole = self.head(chunk=False) | {"choices": entries} | self._totals()
         return Body(in_pieces(whole) if self._bytes > _LARGE_BYTES else encode(whole))
 
+    def all_of(self, choice: Choice) -> Piece:
+        """What a choice that is not streamed has produced."""
+        return self._gathered[choice].as_one(choice)
+
+    def prompt_details(self) -> Json:
+        return {"cached_tokens": self.work[0].usage.cached}
+
     def close(self) -> None:
         """The choices refer back to this reply, and should not wait for the garbage collector."""
         self.choices = []
         self.work = []
         self._gathered.clear()
 
-    def _take(self, choice: Choice, piece: Piece) -> None:
+    def take(self, choice: Choice, piece: Piece) -> None:
         scores = sum(span.size for span in piece.logprobs) if piece.logprobs else 0
         if not self._request.stream:
             self._bytes += len(piece.token_ids) * sizes.TOKEN_BYTES + scores * _SPAN_GROWTH
@@ -182,7 +189,7 @@ class GeneratedReply(ABC):
     def _totals(self) -> Json:
         usage = _usage(self._prompt_tokens, sum(len(choice.tokens) for choice in self.choices))
         if self.model.settings.enable_prompt_tokens_details:
-            usage["prompt_tokens_details"] = {"cached_tokens": self.work[0].usage.cached}
+            usage["prompt_tokens_details"] = self.prompt_details()
         if self.counts_reasoning:
             usage["completion_tokens_details"] = {
                 "reasoning_tokens": sum(c.reasoning_tokens for c in self.choices)

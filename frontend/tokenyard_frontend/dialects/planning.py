@@ -1,5 +1,6 @@
 """Decides how a request is answered: on the fast path, or by vLLM's own handler."""
 
+from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Capabilities
 from tokenyard_frontend.admission import cpu
@@ -45,9 +46,17 @@ def _choose(request: Request, model: Model, capabilities: Capabilities) -> FastP
     embeds = request.route == "/v1/embeddings"
     if fast_path is None or (embeds and not capabilities.embed_input):
         return EngineOnly(None, request.route)
+    if request.route == forwarding.RESPONSES and (found := _responses_in_engine(request, model)):
+        return found
     if request.images:
         return EngineOnly(None, "An image")
     # The link can carry an embedding's input as text, but not a prompt.
     if model.engine_tokenizes and not embeds:
         return EngineOnly(None, f"Tokenizing in the engine ({model.engine_tokenizes})")
     return fast_path.engine_only(request.body) or fast_path
+
+
+def _responses_in_engine(request: Request, model: Model) -> EngineOnly | None:
+    if model.settings.stores_responses and request.body.get("store", True):
+        return EngineOnly.for_field("store")
+    return EngineOnly.for_field("tools") if model.settings.runs_tools and request.body.get("tools") else None

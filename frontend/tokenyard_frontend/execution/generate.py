@@ -42,7 +42,7 @@ class Template:
 class Generation:
     """One sequence, as a piece of work."""
 
-    __slots__ = ("_abandoned", "_max_tokens", "_prompt", "_sibling", "_sink", "_template", "journal")
+    __slots__ = ("_abandoned", "_prompt", "_sibling", "_sink", "_template", "journal", "max_tokens")
 
     def __init__(
         self, template: Template, prompt: bytes, max_tokens: int, sibling: int, journal: Journal, sink: Sink
@@ -50,7 +50,7 @@ class Generation:
         """`prompt` is packed. The `n` choices of a prompt are siblings, and differ only in their seeds."""
         self._template = template
         self._prompt = prompt
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._sibling = sibling
         self._sink = sink
         self.journal = journal
@@ -149,7 +149,7 @@ class Generation:
         start.CopyFrom(self._template.start)
         start.packed_prompt = self._prompt
         request = start.request
-        request.stopping.max_new_tokens = self._max_tokens
+        request.stopping.max_new_tokens = self.max_tokens
         request.lora_name = adapter
         if self._sibling and request.sampling.HasField("seed"):
             request.sampling.seed = (request.sampling.seed + self._sibling + 2**63) % 2**64 - 2**63

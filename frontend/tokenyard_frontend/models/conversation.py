@@ -10,7 +10,7 @@ Message = dict[str, Any]
 # Each kind of text part, and the key that holds its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "refusal": "refusal"}
 # One coding client opens its system prompt with a line that changes on every request. vLLM drops it.
-_BILLING_LINE = "x-anthropic-billing-header"
+BILLING_LINE = "x-anthropic-billing-header"
 # The arguments of tool calls are JSON inside strings, which the limits on a body's values do not see.
 _MOST_ARGUMENT_VALUES = 500_000
 
@@ -110,7 +110,7 @@ def _text_of(part: dict[str, Any]) -> object:
 
 
 def _without_billing_line(text: str) -> str | None:
-    return (text.partition("\n")[2] or None) if text.startswith(_BILLING_LINE) else text
+    return (text.partition("\n")[2] or None) if text.startswith(BILLING_LINE) else text
 
 
 def _assistant_fields(message: Message, where: str) -> Message:

@@ -25,6 +25,14 @@ class ServerSettings(msgspec.Struct):
     truncation_side: Side = "left"
     do_lower_case: bool = False
     system_fingerprint: str | None = None
+    # Zero without a prefix cache.
+    cache_block_size: int = 0
+    # For Messages: whether all system messages go to the start, and the effort that stands for no thinking.
+    merge_inline_system: bool = True
+    disabled_thinking_effort: str = "none"
+    # For Responses: whether engines keep them, and whether they run tools themselves.
+    stores_responses: bool = False
+    runs_tools: bool = False
 
 
 class Model:

@@ -3,6 +3,7 @@
 import argparse
 import uuid
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -38,17 +39,36 @@ class Description(NamedTuple):
     kv_event_sources: list[KvEventSource]
 
 
-def describe(state: Any, launched: Launched, options: BridgeOptions, tasks: Sequence[str]) -> Description:
+async def describe(
+    state: Any, launched: Launched, options: BridgeOptions, tasks: Sequence[str]
+) -> Description:
     """`state` is that of vLLM's HTTP application."""
+    dialects = await _dialect_settings(state) if "generate" in tasks else {}
     return Description(
-        _model_card(state, options, launched.identity),
+        _model_card(state, options, launched.identity, dialects),
         _capabilities(state, options, tasks),
         _server_info(launched.llm.vllm_config),
         _kv_event_sources(launched.llm),
     )
 
 
-def _model_card(state: Any, options: BridgeOptions, identity: Identity) -> ModelCard:
+async def _dialect_settings(state: Any) -> dict[str, object]:
+    """What vLLM's handlers of Messages and Responses have worked out about the model and its server."""
+    messages, responses = state.anthropic_serving_messages, state.openai_serving_responses
+    without_thinking = SimpleNamespace(thinking=SimpleNamespace(type="disabled"))
+    return {
+        "merge_inline_system": messages._merge_inline_system,
+        "disabled_thinking_effort": await messages.disabled_thinking_effort_resolver.resolve_for(
+            without_thinking
+        ),
+        "stores_responses": responses.enable_store,
+        "runs_tools": responses.tool_server is not None,
+    }
+
+
+def _model_card(
+    state: Any, options: BridgeOptions, identity: Identity, dialects: dict[str, object]
+) -> ModelCard:
     args = state.args
     renderer = state.online_renderer
     config = state.vllm_config.model_config
@@ -60,10 +80,14 @@ def _model_card(state: Any, options: BridgeOptions, identity: Identity) -> Model
         sampling_defaults=_json(config.get_diff_sampling_param()),
         engine_tokenizes=_why_engine_tokenizes(args, renderer, options),
     )
-    settings = {name: getattr(args, name) for name in CARRIED_FLAGS} | {
-        "max_logprobs": config.max_logprobs,
-        "max_stop_strings": environment_variables["VLLM_MAX_STOP_STRINGS"](),
-    }
+    settings = (
+        {name: getattr(args, name) for name in CARRIED_FLAGS}
+        | dialects
+        | {
+            "max_logprobs": config.max_logprobs,
+            "max_stop_strings": environment_variables["VLLM_MAX_STOP_STRINGS"](),
+        }
+    )
     if _renders_plainly(renderer):
         _add_rendering(card, renderer)
         settings["truncation_side"] = renderer.renderer.tokenizer.truncation_side
@@ -73,8 +97,11 @@ def _model_card(state: Any, options: BridgeOptions, identity: Identity) -> Model
     card.fingerprint = identity.fingerprint(
         card, _json(settings).decode(), args.tool_call_parser, args.reasoning_parser
     )
-    # This one differs with the hardware, between workers that can well stand in for each other.
-    card.server_settings = _json(settings | {"system_fingerprint": chat and chat.system_fingerprint})
+    # These differ with the hardware, between workers that can well stand in for each other.
+    cache = state.vllm_config.cache_config
+    settings["system_fingerprint"] = chat and chat.system_fingerprint
+    settings["cache_block_size"] = cache.block_size if cache.enable_prefix_caching else 0
+    card.server_settings = _json(settings)
     return card
 
 

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import multiprocessing
 import signal
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -14,7 +13,7 @@ from vllm.entrypoints.launchers.app import build_app
 from tokenyard_api.options import BridgeOptions
 from tokenyard_api.stubs.link_pb2 import Sample
 from tokenyard_worker.bridge.compat.adapters import Registry
-from tokenyard_worker.bridge.compat.card import describe
+from tokenyard_worker.bridge.compat.card import Description, describe
 from tokenyard_worker.bridge.compat.embedding import Embedder
 from tokenyard_worker.bridge.compat.engine_client import EngineClient
 from tokenyard_worker.bridge.compat.gate import Gate
@@ -34,11 +33,11 @@ HEALTH_SECONDS = 0.5
 class Llm:
     """A loaded model. Its parts take and give only Tokenyard's own types."""
 
-    def __init__(self, app: Any, launched: Launched, options: BridgeOptions, tasks: Sequence[str]) -> None:
+    def __init__(self, app: Any, launched: Launched, description: Description) -> None:
         self._app = app
         self._llm = llm = launched.llm
         self._renderer = app.state.online_renderer
-        self.description = describe(app.state, launched, options, tasks)
+        self.description = description
         self.takes_embeddings: bool = launched.args.enable_mm_embeds
         # First, because it forks, and no other thread is busy yet.
         Gate(llm)
@@ -61,7 +60,7 @@ class Llm:
         # vLLM's handler of engine errors tells the HTTP server to exit.
         app.state.server = SimpleNamespace(should_exit=False)
         withhold_content()
-        return cls(app, launched, options, tasks)
+        return cls(app, launched, await describe(app.state, launched, options, tasks))
 
     @property
     def has_died(self) -> bool:
