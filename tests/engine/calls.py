@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tokenyard_api.stubs import link_pb2 as pb
-from tokenyard_api.stubs.inference_pb2 import GenerateRequest
+from tokenyard_api.stubs.inference_pb2 import GenerateRequest, GenerateResponse
 from tokenyard_api.stubs.link_pb2_grpc import LinkStub
 
 TIMEOUT = 600
@@ -116,6 +116,12 @@ class Recorder:
 
     def token(self, token):
         self.events.append(token)
+
+    def text(self, token, text, reasoning):
+        delta = {"reasoning" if reasoning else "content": text}
+        self.events.append(
+            (GenerateResponse(outputs={"token_ids": [token]}), {"delta": delta, "finish_reason": None})
+        )
 
     def respond(self, response, parsed=b""):
         self.events.append((response, json.loads(parsed or "null")))

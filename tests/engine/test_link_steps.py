@@ -42,6 +42,30 @@ def test_no_token_is_lost_or_reordered_however_late_the_reader(events):
     assert received == given_out
 
 
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["text", "text", "output", "read"]))))
+def test_texts_and_outputs_keep_their_order_however_late_the_reader(events):
+    call, streams = open_streams(3)
+    given_out, received, steps = [[], [], []], [[], [], []], []
+    for token, (number, event) in enumerate(events):
+        if event == "read":
+            steps.append(call.outbox.take())
+            continue
+        if event == "text":
+            given_out[number].append((token, str(token), token % 2 == 1))
+            streams[number].text(*given_out[number][-1])
+        else:
+            given_out[number].append(token)
+            streams[number].respond(GenerateResponse(outputs={"token_ids": [token]}))
+        assert call.outbox.filled.is_set()
+    for step in filter(None, [*steps, *iter(call.outbox.take, None)]):
+        texts = step.texts
+        for number, *text in zip(texts.streams, texts.tokens, texts.texts, texts.reasoning, strict=True):
+            received[number].append(tuple(text))
+        for output in step.outputs:
+            received[output.stream] += output.response.outputs.token_ids
+    assert received == given_out
+
+
 async def test_large_outputs_are_spread_and_one_too_large_fails_alone(monkeypatch):
     monkeypatch.setattr(link, "OUTPUT_BYTES", 1000)
     aborted = asyncio.Queue()

@@ -1,12 +1,16 @@
 """vLLM's real parsers on scripted tokens, because the test model is too small to call tools by itself."""
 
+import asyncio
 import json
+import random
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 import pytest
 
 from tests.engine.calls import Recorder, join_deltas, request
+from tokenyard_api import prefixes
 from tokenyard_worker.server.engine import Job
 
 pytestmark = pytest.mark.vllm
@@ -33,7 +37,7 @@ def script(vllm_config):
             request_logger=None,
             chat_template=None,
             chat_template_content_format="auto",
-            enable_auto_tools=True,
+            enable_auto_tools=bool(tools),
             tool_parser=tools,
             reasoning_parser=reasoning,
         )
@@ -44,35 +48,38 @@ def script(vllm_config):
 class Script:
     def __init__(self, renderer, text, body=None, stopping=None, finish="stop"):
         tokenizer = renderer.renderer.tokenizer
+        self.tokenizer = tokenizer
         self.renderer, self.finish, self.aborted = renderer, finish, False
         self.tokens = tokenizer.encode(text) + [tokenizer.eos_token_id] * (finish == "stop")
         prompt = tokenizer.encode("<|im_start|>assistant\n")
         self.job = Job(
             id="job",
             request=request(prompt, 500, stopping=stopping or {}),
-            prompt=prompt,
+            prompt=prefixes.viewed(prefixes.packed(prompt)),
             max_tokens=500,
             final_only=False,
             wants_text=False,
             chat_request=json.dumps({"tools": TOOLS} | (body or {})).encode(),
         )
 
-    async def play(self, sent=0, step=1, whole=False, progress=False):
+    def chats(self, shortcuts=True, side_loop=None):
+        from tokenyard_worker.bridge.compat.preparing import Chats
+        from tokenyard_worker.bridge.compat.sampling import sampling_params
+
+        def params(job, adjusted):
+            return sampling_params(job, {}, adjusted)
+
+        return Chats(self.renderer, side_loop or asyncio.get_running_loop(), params, shortcuts)
+
+    async def play(self, sent=0, step=1, whole=False, progress=False, texts=False, chats=None):
         """What a worker parses that takes over after `sent` tokens, and whose engine gives `step` at once."""
         from vllm.outputs import CompletionOutput, RequestOutput
 
-        from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
-        from tokenyard_worker.bridge.compat.outputs import OutputAdapter
-        from tokenyard_worker.bridge.compat.sampling import sampling_params
-
-        job, sink = (
-            replace(self.job, sent=self.tokens[:sent], final_only=whole, progress=progress),
-            Recorder(),
-        )
-        chat = await ChatRequest.of(self.renderer, job)
-        self.params = sampling_params(job, {}, chat.sampling())
-        answer = await ChatAnswer.start(chat, job, self.params)
-        adapter = OutputAdapter(job, sink, answer, lambda: setattr(self, "aborted", True))
+        job = replace(self.job, sent=self.tokens[:sent], final_only=whole, progress=progress, texts=texts)
+        sink = Recorder()
+        prepared = await (chats or self.chats()).prepare(job)
+        self.params = prepared.params
+        adapter = prepared.adapter(job, sink, lambda: setattr(self, "aborted", True))
         step = len(self.tokens) if whole and not progress else step
         for start in range(sent, len(self.tokens), step):
             last = start + step >= len(self.tokens)
@@ -85,9 +92,15 @@ class Script:
                 finish_reason=self.finish if last else None,
             )
             adapter.put(RequestOutput("job", None, job.prompt, None, [new], finished=last))
-        self.reported = [token for response, _ in sink.events for token in response.outputs.token_ids]
+        events = [
+            ([event], None) if isinstance(event, int) else (event[0].outputs.token_ids, event[1])
+            for event in sink.events
+        ]
+        self.reported = [token for tokens, _ in events for token in tokens]
+        # How many tokens the frontend has after each event.
+        self.counts = list(accumulate((len(tokens) for tokens, _ in events), initial=sent))[1:]
         self.finish_info = sink.events[-1][0].outputs.finish_info
-        return [parsed for _, parsed in sink.events]
+        return [parsed for _, parsed in events]
 
 
 def outcome(parsed):
@@ -167,3 +180,179 @@ async def test_a_whole_answer_reports_its_tokens_on_the_way_and_continues_from_t
         *on_the_way, last = await answer.play(sent=cut, step=2, whole=True, progress=True)
         assert on_the_way and not any(on_the_way)
         assert (outcome([last]), answer.reported) == (expected, tokens[cut:])
+
+
+PROSE = 'It is  sunny in 東京 🙂, and a < b > c.\n\n- `x[0]` is "{one}" \\ <b>two</b> <tool or <func \n'
+
+
+def known_parsers():
+    """Each tool parser and each reasoning parser that has shortcuts, alone and with its usual partner."""
+    from vllm.parser import ParserManager
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    from tokenyard_worker.bridge.compat.shortcuts import has_shortcuts
+
+    tools, reasoning = ToolParserManager.list_registered(), ReasoningParserManager.list_registered()
+    pairs = [("hermes", "qwen3"), ("hermes", "deepseek_r1"), ("qwen3_coder", "qwen3"), ("glm47", "glm45")]
+    pairs += [(name, name) for name in tools if name in reasoning]
+    pairs += [(name, None) for name in tools] + [(None, name) for name in reasoning]
+    seen = set()
+    for pair in pairs:
+        try:
+            parser = ParserManager.get_parser(*pair, enable_auto_tools=True)
+        except (ImportError, TypeError):
+            continue  # it needs a package that vLLM does not install
+        classes = (parser.tool_parser_cls, parser.reasoning_parser_cls)
+        if has_shortcuts(parser) and classes not in seen:
+            seen.add(classes)
+            yield pair
+
+
+def wander(parser, chance):
+    """A text that follows the parser's own grammar, with prose and halves of markers between."""
+    from vllm.parser.engine.parser_engine_config import ParserState
+
+    def prose():
+        return "".join(
+            PROSE[(at := chance.randrange(len(PROSE))) : at + 30] for _ in range(chance.randrange(4))
+        )
+
+    value = json.dumps(prose() + " and so on" * chance.randrange(12), ensure_ascii=False)[1:-1]
+    engine = getattr(parser.tool_parser or parser.reasoning_parser, "_parser_engine", None)
+    text = chance.choice([f"<think>{prose()}</think>", f"{prose()}</think>", ""]) + prose()
+    if engine is None:
+        return text + "".join(
+            chance.choice([HERMES % value, (HERMES % value)[:-14], prose()]) for _ in range(3)
+        )
+    config = engine.parser_engine_config
+    state = ParserState.CONTENT
+    if config.name in CALLS:
+        text += (CALLS[config.name] % value) * chance.randrange(3)
+    for _ in range(chance.randrange(12)):
+        ways = [(name, way) for (start, name), way in config.transitions.items() if start is state]
+        name, way = chance.choice(ways or [(name, way) for (_, name), way in config.transitions.items()])
+        marker, state = config.terminal_literal(name) or "", way.next_state
+        filling = {ParserState.TOOL_NAME: "note", ParserState.TOOL_ARGS: f'{{"text": "{value}"}}'}
+        text += marker[: chance.choice([None] * 9 + [3])] + filling.get(state, chance.choice(["", prose()]))
+    return text + prose()
+
+
+CALLS = {
+    "qwen3": XML,
+    "glm47_moe": "<tool_call>note<arg_key>text</arg_key><arg_value>%s</arg_value></tool_call>",
+    "minimax_m2": '<minimax:tool_call><invoke name="note"><parameter name="text">%s</parameter></invoke>',
+}
+
+
+def seen_by_client(parsed):
+    return join_deltas(each["delta"] for each in parsed)
+
+
+async def compare_with_single_steps(script, parsers, seed):
+    chance = random.Random(f"{parsers} {seed}")
+    body = chance.choice(
+        [{}, {}, {}, {"tool_choice": "none"}, {"parallel_tool_calls": False}, {"include_reasoning": False}]
+    )
+    options = {
+        "body": body if parsers[0] else {"tools": None},
+        "stopping": chance.choice(
+            [{}, {}, {"stop_strings": ["never said at all"]}, {"stop_strings": ["two<"]}]
+        ),
+        "finish": chance.choice(["stop", "length"]),
+    }
+    empty = script("", parsers, **options)
+    chats = empty.chats()
+    answer = script(wander((await chats.prepare(empty.job)).answer.parser, chance) + ".", parsers, **options)
+    single = await answer.play(chats=answer.chats(shortcuts=False))
+    tokens = answer.reported
+
+    quick = await answer.play(texts=True, step=chance.randint(1, 4), chats=chats)
+    counts = answer.counts
+    assert answer.reported == tokens
+    assert answer.finish_info.num_output_tokens == len(tokens)
+    assert quick[-1] | {"delta": None} == single[-1] | {"delta": None}
+    for events, count in enumerate(counts, 1):
+        assert seen_by_client(quick[:events]) == seen_by_client(single[:count])
+    # Only a call's arguments may wait.
+    for count, parsed in enumerate(single, 1):
+        delta = parsed["delta"] or {}
+        assert count in counts or not (delta.get("content") or delta.get("reasoning"))
+    # The worker before may have had no shortcuts, and so have stopped anywhere.
+    for cut in chance.choices(range(len(tokens)), k=3):
+        rest = await answer.play(sent=cut, texts=True, chats=chats)
+        assert seen_by_client(single[:cut] + rest) == seen_by_client(single)
+        assert rest[-1].get("reasoning_tokens") == single[-1].get("reasoning_tokens")
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.exhaustive)], ids=["few", "many"]
+)
+async def test_shortcuts_give_what_vllms_parsers_give_for_each_token(script, seeds):
+    pairs = list(known_parsers())
+    assert {
+        ("hermes", "qwen3"),
+        ("hermes", "deepseek_r1"),
+        ("qwen3_coder", "qwen3"),
+        ("glm47", "glm45"),
+    } < set(pairs)
+    for parsers in pairs:
+        for seed in seeds:
+            try:
+                await compare_with_single_steps(script, parsers, seed)
+            except AssertionError as error:
+                error.add_note(f"With {parsers} and the seed {seed}")
+                raise
+
+
+@pytest.mark.parametrize(
+    ("parsers", "call"),
+    [(("hermes", "qwen3"), HERMES), (("qwen3_coder", "qwen3"), XML)],
+    ids=["hermes", "coder"],
+)
+async def test_most_tokens_need_no_step_of_the_parser(script, parsers, call, monkeypatch):
+    from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
+
+    steps, step = [], ChatStreamProcessor.step
+    monkeypatch.setattr(ChatStreamProcessor, "step", lambda *given: steps.append(None) or step(*given))
+    words = "and so on, " * 100 + "etc."
+    answer = script(f"<think>{words}</think>{words}{call % words}", parsers)
+    assert outcome(await answer.play(texts=True)) == (words, words, [words], "tool_calls")
+    assert len(steps) < len(answer.tokens) / 15
+
+
+async def test_a_parser_that_is_not_known_sees_every_token(script):
+    answer = script("[note(text='and so on')]", ("pythonic", None))
+    assert outcome(await answer.play(texts=True)) == ("", "", ["and so on"], "tool_calls")
+    assert answer.counts == list(range(1, len(answer.tokens) + 1))
+
+
+async def test_the_same_request_is_checked_once_and_shares_no_grammar(script, monkeypatch):
+    answer = script("a", body={"tool_choice": "required"})
+    chats, checks, render = answer.chats(), [], answer.renderer.render_chat
+    monkeypatch.setattr(
+        answer.renderer, "render_chat", lambda request: checks.append(None) or render(request)
+    )
+    first, second = [(await chats.prepare(answer.job)).params.structured_outputs for _ in range(2)]
+    assert (first == second, first is second, len(checks)) == (True, False, 1)
+
+
+@pytest.mark.parametrize("shortcuts", [True, False])
+async def test_other_requests_start_while_a_hundred_long_streams_are_replayed(script, shortcuts):
+    from tokenyard_worker.bridge.side_loop import start_side_loop
+
+    answer = script("<think>" + "and so on, " * 1000)
+    side_loop = start_side_loop()
+    chats, moved = answer.chats(shortcuts, side_loop), replace(answer.job, sent=answer.tokens[:4000])
+    replays = [asyncio.create_task(chats.prepare(moved)) for _ in range(100)]
+    try:
+        # The first goes on without waiting for the others, and so does a new request.
+        assert (await replays[0]).answer.length == 4000
+        await chats.prepare(replace(answer.job, chat_request=b"{}"))
+        assert sum(replay.done() for replay in replays) < 50
+    finally:
+        for replay in replays:
+            replay.cancel()
+        await asyncio.wait(replays)
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), side_loop))
+        side_loop.call_soon_threadsafe(side_loop.stop)

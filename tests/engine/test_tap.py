@@ -68,7 +68,7 @@ async def play(seed, tapped):
         )
         processor.add_request(added, None, queue=collector)
         sinks.append(Recorder())
-        adapter = OutputAdapter(job, sinks[-1], None, lambda: None)
+        adapter = OutputAdapter(job, sinks[-1], lambda: None)
         tap.attach(collector, adapter) if tap else tasks.append(asyncio.create_task(adapter.drain(collector)))
     steps = engine_steps(seed, abort=lambda name: processor.abort_requests([name], internal=True))
     for now, step in enumerate(steps):

@@ -8,6 +8,7 @@ from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Capabilities
 from tokenyard_frontend.dialects import logprobs, requests, sampling
 from tokenyard_frontend.dialects.choice import Choice, Piece
+from tokenyard_frontend.dialects.generated import HOLE
 from tokenyard_frontend.dialects.prompts import chat_prompt, engine_only_argument
 from tokenyard_frontend.dialects.replies import Events, Json
 from tokenyard_frontend.dialects.requests import ChatRequest, NamedTool, convert
@@ -48,9 +49,9 @@ class ChatReply(TextReply):
         if request.echo and last["role"] == self._role:
             self._echo = conversation.normalize([last], as_parts=False)[0]["content"]
 
-        self._parsed = bool(worker.tool_parser or worker.reasoning_parser)
+        self._parsed = bool(worker.reasoning_parser or (worker.tool_parser and request.tools))
         # Token ids and logprobs would give away the reasoning.
-        self._shows_tokens = request.include_reasoning or not self._parsed
+        self._shows_tokens = request.include_reasoning or not (worker.tool_parser or worker.reasoning_parser)
         self.counts_reasoning = bool(worker.reasoning_parser)
         if self._parsed:
             self._add_parsed_prompt(given, budget)
@@ -72,6 +73,9 @@ class ChatReply(TextReply):
         self.check_budget(budget)
         start = self.start()
         start.chat_request = msgspec.json.encode({k: v for k, v in given.body.items() if k != "messages"})
+        self.text_only = start.texts = not (
+            self.typed.response.output_logprobs or self.request.return_token_ids
+        )
         start.request.stopping.stop_strings.extend(self.stops)
         start.request.stopping.include_stop_strings = self.request.include_stop_str_in_output
         self.add_prompt(self.template(start), self._prompt, budget, [None] * (self.request.n or 1))
@@ -110,6 +114,11 @@ class ChatReply(TextReply):
 
     def delta_of(self, piece: Piece) -> Json:
         return (piece.parsed.get("delta") or {}) if self._parsed else {"content": piece.text}
+
+    def set_frames(self, choice: Choice) -> None:
+        choice.frame = self.frame_for(choice, Piece(HOLE, parsed={"delta": {"content": HOLE}}))
+        if self._parsed:
+            choice.reasoning_frame = self.frame_for(choice, Piece(parsed={"delta": {"reasoning": HOLE}}))
 
     def in_chunk(self, choice: Choice, piece: Piece) -> Json | None:
         delta = self.delta_of(piece)

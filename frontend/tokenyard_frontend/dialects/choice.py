@@ -17,6 +17,9 @@ from tokenyard_frontend.workers.link import Journal
 
 _encode = msgspec.json.Encoder().encode
 
+# The bytes of an event before and after the JSON string of a token's text.
+Frame = tuple[bytes, bytes]
+
 
 @dataclass(slots=True)
 class Piece:
@@ -67,6 +70,7 @@ class Choice:
         "journal",
         "prompt",
         "prompt_logprobs",
+        "reasoning_frame",
         "reasoning_tokens",
         "tokens",
         "weight_versions",
@@ -93,8 +97,9 @@ class Choice:
         self.prompt_logprobs: Span | None = None
         self.reasoning_tokens = 0
         self.weight_versions: list[dict[str, Any]] | None = None
-        # Once set, a token's text goes out between these two, and nothing else is built.
-        self.frame: tuple[bytes, bytes] | None = None
+        # While one is set, a token's content or reasoning goes out in it, and no piece is handed over.
+        self.frame: Frame | None = None
+        self.reasoning_frame: Frame | None = None
 
     def take_token(self, token: int) -> bool:
         if (stream := self._text) is None:
@@ -109,6 +114,13 @@ class Choice:
         elif text:
             self._send(_encode(text).join(frame))
         return False
+
+    def take_text(self, token: int, text: str, reasoning: bool) -> None:
+        if frame := self.reasoning_frame if reasoning else self.frame:
+            self._send(_encode(text).join(frame))
+        else:
+            delta = {"reasoning" if reasoning else "content": text}
+            self._hand_over(self, Piece(token_ids=[token], parsed={"delta": delta}))
 
     def take_output(self, output: Output) -> bool:
         produced = output.response.outputs

@@ -12,7 +12,7 @@ from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Start
 from tokenyard_frontend.dialects import sizes
-from tokenyard_frontend.dialects.choice import Choice, Gathered, Piece
+from tokenyard_frontend.dialects.choice import Choice, Frame, Gathered, Piece
 from tokenyard_frontend.dialects.pieces import Lazy, encode, in_pieces
 from tokenyard_frontend.dialects.prompts import Prompt
 from tokenyard_frontend.dialects.replies import DONE, EVENT_STREAM, Body, Events, Json, event, event_in_pieces
@@ -23,7 +23,7 @@ from tokenyard_frontend.models.text import TextStream
 from tokenyard_frontend.request import Request
 
 # Stands for a token's text while a chunk's frame is made.
-_HOLE = "\0text\0"
+HOLE = "\0text\0"
 # A reply, or the events about a prompt, of more than about this size are made in pieces, between other work.
 _LARGE_BYTES = 2**16
 # The memory of a token's text and id while a reply is gathered, and of an object that holds a few of them.
@@ -78,6 +78,14 @@ class GeneratedReply(ABC):
     def opening(self, choices: list[Choice]) -> Iterator[Json]:
         """The chunks before the first token."""
         return iter(())
+
+    def set_frames(self, choice: Choice) -> None:
+        """Called after a chunk of a `text_only` reply, while the choice has no frame."""
+        choice.frame = self.frame_for(choice, Piece(HOLE))
+
+    def frame_for(self, choice: Choice, piece: Piece) -> Frame:
+        """The text of `piece` is `HOLE`."""
+        return around_hole(event(self.head(chunk=True) | {"choices": [self.in_chunk(choice, piece)]}))
 
     def template(self, start: Start) -> Template:
         """Completes `start` as what all the choices share."""
@@ -157,9 +165,7 @@ class GeneratedReply(ABC):
         for chunk in chunks:
             self.events.send(event(chunk))
         if self.text_only and not (self._running_usage or choice.frame or piece.finish_reason):
-            model_chunk = event(self.head(chunk=True) | {"choices": [self.in_chunk(choice, Piece(_HOLE))]})
-            before, _, after = model_chunk.rpartition(msgspec.json.encode(_HOLE))
-            choice.frame = before, after
+            self.set_frames(choice)
 
     def _reserve_for(self, choice: Choice, piece: Piece, scores: int, overhead: int) -> None:
         size = len(piece.token_ids) * _TOKEN_BYTES + scores + overhead
@@ -195,6 +201,11 @@ class GeneratedReply(ABC):
                 "reasoning_tokens": sum(c.reasoning_tokens for c in self.choices)
             }
         return {"usage": usage, "system_fingerprint": self.model.settings.system_fingerprint}
+
+
+def around_hole(events: bytes) -> Frame:
+    before, _, after = events.rpartition(msgspec.json.encode(HOLE))
+    return before, after
 
 
 def _usage(prompt: int, output: int) -> Json:

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, cast
 
 import grpc
 
 from tokenyard_api.errors import ApiError, WorkerError
 from tokenyard_api.logs import without_message
 from tokenyard_api.stubs.inference_pb2 import FinishInfo
-from tokenyard_api.stubs.link_pb2 import Commands, Demand, Grant, Output, Start, Step
+from tokenyard_api.stubs.link_pb2 import Commands, Demand, Grant, Output, Start, Step, Texts
 from tokenyard_frontend import metrics
 from tokenyard_frontend.workers.connect import Connection
 from tokenyard_frontend.workers.slots import Slot
@@ -37,6 +37,13 @@ class Sink(Protocol):
 
     def take_output(self, output: Output, /) -> bool:
         """Anything else. Its tokens are already in the journal."""
+
+
+class TextSink(Sink, Protocol):
+    """The sink of a sequence whose `Start` has `texts`."""
+
+    def take_text(self, token: int, text: str, reasoning: bool, /) -> None:
+        """A token that the worker's parsers made nothing but text of. It is already in the journal."""
 
 
 class Journal:
@@ -60,9 +67,9 @@ class Stream:
         "fresh",
         "heard",
         "journal",
+        "sink",
         "size",
         "slot",
-        "take_output",
         "take_token",
         "timed",
         "tokens",
@@ -86,7 +93,7 @@ class Stream:
         self.timed = timed
         self.tokens = journal.tokens
         self.take_token = sink.take_token
-        self.take_output = sink.take_output
+        self.sink = sink
         self.fresh = not journal.tokens
         # When its last token came.
         self.heard = -1.0
@@ -194,11 +201,33 @@ class Link:
                     self._complete(number, stream)
             except Exception as error:
                 self._give_up(number, stream, error)
+        if step.HasField("texts"):
+            in_step += self._deliver_texts(step.texts, before, now)
         metrics.TOKEN_GAP.observe(now - before, in_step)
         self._last_step = now
         for output in step.outputs:
             if stream := find(output.stream):
                 self._deliver_output(stream, output, now)
+
+    def _deliver_texts(self, texts: Texts, before: float, now: float) -> int:
+        """Returns how many of the streams also had a token in the step before."""
+        in_step = 0
+        find = self._streams.get
+        rows = zip(texts.streams, texts.tokens, texts.texts, texts.reasoning, strict=True)
+        for number, token, text, reasoning in rows:
+            if (stream := find(number)) is None:
+                continue
+            if stream.heard == before:
+                in_step += 1
+                stream.heard = now
+            else:
+                _note_gap(stream, now)
+            stream.tokens.append(token)
+            try:
+                cast(TextSink, stream.sink).take_text(token, text, reasoning)
+            except Exception as error:
+                self._give_up(number, stream, error)
+        return in_step
 
     def _deliver_output(self, stream: Stream, output: Output, now: float) -> None:
         number = output.stream
@@ -212,10 +241,10 @@ class Link:
             del self._streams[number]
             if stream.fresh:
                 stream.journal.cached_tokens = produced.finish_info.num_cached_tokens
-        _note_gap(stream, now)
+        _note_gap(stream, now, len(produced.token_ids) or 1)
         stream.tokens.extend(produced.token_ids)
         try:
-            if stream.take_output(output):
+            if stream.sink.take_output(output):
                 self._complete(number, stream)
         except Exception as failure:
             self._give_up(number, stream, failure)
@@ -243,9 +272,9 @@ def _error_in(output: Output) -> WorkerError | None:
     return None
 
 
-def _note_gap(stream: Stream, now: float) -> None:
+def _note_gap(stream: Stream, now: float, tokens: int = 1) -> None:
     if stream.heard < 0:
         stream.slot.note_answer()
     elif stream.timed:
-        metrics.TOKEN_GAP.observe(now - stream.heard)
+        metrics.TOKEN_GAP.observe((now - stream.heard) / tokens, tokens)
     stream.heard = now

@@ -39,17 +39,22 @@ class Job:
     sent: Sequence[int] = ()
     native_sampling: dict[str, Any] = field(default_factory=dict)
     chat_request: bytes = b""
+    # With `chat_request` and deltas: its sink is a `TextSink`.
+    texts: bool = False
     traceparent: str = ""
     data_parallel_rank: int | None = None
 
     @property
     def plain(self) -> bool:
         """Whether a token's id is all that there is to say about it."""
+        return not (self.final_only or self.chat_request) and self.bare
+
+    @property
+    def bare(self) -> bool:
+        """Whether the engine need give nothing but the id of each token, as it comes."""
         response = self.request.response
         return not (
-            self.final_only
-            or self.wants_text
-            or self.chat_request
+            self.wants_text
             or self.native_sampling
             or response.output_logprobs
             or response.prompt_logprobs
@@ -64,12 +69,17 @@ class Sink(Protocol):
         """So many of the prompt's tokens were cached. It comes with the first output."""
 
     def token(self, token: int, /) -> None:
-        """A plain job got a token and goes on."""
+        """A plain job, or a bare one with `progress`, got a token and goes on."""
 
     def respond(self, response: GenerateResponse, parsed: bytes = b"", /) -> None:
         """`token_ids` is always filled, and `prompt_info` only with prompt logprobs."""
 
     def fail(self, error: WorkerError, /) -> None: ...
+
+
+class TextSink(Sink, Protocol):
+    def text(self, token: int, text: str, reasoning: bool, /) -> None:
+        """The parsers made nothing but content, or nothing but reasoning, of a token."""
 
 
 class Load(NamedTuple):

@@ -99,6 +99,7 @@ async def job_for_start(engine: Engine, start: Start) -> Job:
         engine, start.request, start.packed_prompt, final_only=start.final_only, wants_text=False
     )
     job.sent, job.chat_request, job.traceparent = list(start.sent), start.chat_request, start.traceparent
+    job.texts = start.texts
     check_vocabulary(engine, job.sent, "sent")
     if start.final_only and start.progress:
         # The link gathers the deltas. Parsers still have to see the whole answer at once.

@@ -37,7 +37,11 @@ class Outbox:
     def __init__(self) -> None:
         self.streams: list[int] = []
         self.tokens: list[int] = []
+        # A stream, a token, its text, and whether that is reasoning.
+        self.texts: list[tuple[int, int, str, bool]] = []
         self.cached: dict[int, int] = {}
+        # Of the Step that is being gathered.
+        self.serial = 0
         self.filled = asyncio.Event()
         self._outputs: list[pb.Output] = []
         self._output_bytes = 0
@@ -51,12 +55,19 @@ class Outbox:
         self.filled.set()
 
     def seal(self) -> None:
-        if self.streams or self._outputs:
-            self._sealed.append(pb.Step(streams=self.streams, tokens=self.tokens, outputs=self._outputs))
-            if self.cached:
-                self._sealed[-1].cached.update(self.cached)
-                self.cached.clear()
-            self.streams, self.tokens, self._outputs, self._output_bytes = [], [], [], 0
+        if not (self.streams or self.texts or self._outputs):
+            return
+        step = pb.Step(streams=self.streams, tokens=self.tokens, outputs=self._outputs)
+        if self.texts:
+            streams, tokens, texts, reasoning = zip(*self.texts, strict=True)
+            step.texts.CopyFrom(pb.Texts(streams=streams, tokens=tokens, texts=texts, reasoning=reasoning))
+            self.texts.clear()
+        if self.cached:
+            step.cached.update(self.cached)
+            self.cached.clear()
+        self._sealed.append(step)
+        self.streams, self.tokens, self._outputs, self._output_bytes = [], [], [], 0
+        self.serial += 1
 
     def take(self) -> pb.Step | None:
         self.seal()
@@ -69,11 +80,13 @@ class Outbox:
 class Stream:
     """The sink of one `Start`."""
 
-    __slots__ = ("_call", "_number", "_outbox", "_plain", "job_id")
+    __slots__ = ("_call", "_number", "_outbox", "_output_in", "_plain", "job_id")
 
     def __init__(self, call: "Call", number: int) -> None:
         self._call, self._number, self._outbox = call, number, call.outbox
         self._plain = True
+        # The serial of the last Step that has an Output of this stream.
+        self._output_in = -1
         self.job_id = ""
 
     def cached(self, tokens: int) -> None:
@@ -85,6 +98,15 @@ class Stream:
             outbox.filled.set()
         outbox.streams.append(self._number)
         outbox.tokens.append(token)
+
+    def text(self, token: int, text: str, reasoning: bool) -> None:
+        outbox = self._outbox
+        # A frontend applies a Step's texts before its outputs.
+        if self._output_in == outbox.serial:
+            outbox.seal()
+        if not outbox.texts:
+            outbox.filled.set()
+        outbox.texts.append((self._number, token, text, reasoning))
 
     def respond(self, response: GenerateResponse, parsed: bytes = b"") -> None:
         if (size := response.ByteSize() + len(parsed)) > OUTPUT_BYTES:
@@ -101,11 +123,12 @@ class Stream:
     def _add(self, output: pb.Output, size: int, last: bool) -> None:
         if self._call.open.get(self._number) is not self:
             return
-        # A Step holds a stream in only one of its two forms.
+        # A Step holds a stream's plain tokens or its outputs, and never both.
         if self._plain and self._number in self._outbox.streams:
             self._outbox.seal()
         self._plain = False
         self._outbox.add(output, size)
+        self._output_in = self._outbox.serial
         if last:
             del self._call.open[self._number]
 

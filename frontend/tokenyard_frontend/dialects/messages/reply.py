@@ -7,6 +7,7 @@ import msgspec
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Capabilities
+from tokenyard_frontend.dialects.choice import Frame
 from tokenyard_frontend.dialects.messages.request import MessagesRequest, as_chat
 from tokenyard_frontend.dialects.pieces import encode
 from tokenyard_frontend.dialects.replies import Events, Json
@@ -65,6 +66,10 @@ class Blocks:
             events += self._delta(function["arguments"])
         return events
 
+    def frame_for(self, kind: str) -> Frame | None:
+        """Only the open block has one."""
+        return (self.before_delta, _AFTER_DELTA) if self._open == kind else None
+
     def close(self) -> bytes:
         events = b""
         if self._open == "thinking":
@@ -111,10 +116,11 @@ class MessagesReply(TranslatedReply):
             events += blocks.add_thought(thought)
         if text := delta.get("content"):
             events += blocks.add_text(text)
-            if self.text_only:
-                self.choices[0].frame = blocks.before_delta, _AFTER_DELTA
         for call in delta.get("tool_calls") or ():
             events += blocks.add_call(call)
+        if self.text_only:
+            self.choices[0].frame = blocks.frame_for("text")
+            self.choices[0].reasoning_frame = blocks.frame_for("thinking")
         return events
 
     def last_events(self, ending: Ending) -> bytes:

@@ -1,4 +1,4 @@
-"""A job's way into vLLM: its parameters (`sampling`), its parsers (`chat`), and where its outputs go."""
+"""A job's way into vLLM: its parameters (`sampling`), its parsers (`preparing`), and where its outputs go."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,26 +12,15 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs.inference_pb2 import FinishInfo, GenerateResponse, SequenceOutput
 from tokenyard_worker.bridge.compat.adapters import Registry
-from tokenyard_worker.bridge.compat.chat import ChatAnswer, ChatRequest
 from tokenyard_worker.bridge.compat.errors import from_exception
-from tokenyard_worker.bridge.compat.outputs import OutputAdapter
 from tokenyard_worker.bridge.compat.packed_ids import accept_packed_ids
+from tokenyard_worker.bridge.compat.preparing import Chats, Prepared
 from tokenyard_worker.bridge.compat.sampling import engine_input, request_arguments, sampling_params
 from tokenyard_worker.bridge.compat.statistics import Statistics
 from tokenyard_worker.bridge.compat.tap import Tap, tap_wanted
-from tokenyard_worker.bridge.side_loop import run_on
 from tokenyard_worker.server.engine import Job, Sink
 from tokenyard_worker.server.host import in_background
 from tokenyard_worker.server.jobs import constraint_of
-
-
-@dataclass
-class Prepared:
-    """A job in vLLM's terms."""
-
-    params: Any
-    arguments: dict[str, Any]
-    answer: ChatAnswer | None = None
 
 
 @dataclass
@@ -52,7 +41,8 @@ class Generation:
         adapters: Registry,
         resumes: bool,
     ) -> None:
-        self._llm, self._renderer, self._side_loop = llm, renderer, side_loop
+        self._llm = llm
+        self._chats = Chats(renderer, side_loop, self._params, tap_wanted())
         self._adapters, self._resumes = adapters, resumes
         self._defaults = llm.model_config.get_diff_sampling_param()
         self._pending: dict[str, Pending] = {}
@@ -95,7 +85,7 @@ class Generation:
     async def _submit(self, job: Job, sink: Sink) -> None:
         try:
             if job.chat_request:
-                prepared = await run_on(self._side_loop, self._prepare_chat(job))
+                prepared = await self._chats.prepare(job)
             else:
                 prepared = Prepared(self._params(job, {}), request_arguments(job))
             if job.request.lora_name:
@@ -104,17 +94,11 @@ class Generation:
             collector = await self._llm.add_request(job.id, prompt, prepared.params, **prepared.arguments)
         except Exception as error:
             raise from_exception(error) from error
-        adapter = OutputAdapter(job, sink, prepared.answer, lambda: in_background(self.abort([job.id])))
+        adapter = prepared.adapter(job, sink, lambda: in_background(self.abort([job.id])))
         if self._tap:
             self._tap.attach(collector, adapter)
         else:
             in_background(adapter.drain(collector))
-
-    async def _prepare_chat(self, job: Job) -> Prepared:
-        chat = await ChatRequest.of(self._renderer, job)
-        params = self._params(job, chat.sampling())
-        answer = await ChatAnswer.start(chat, job, params)
-        return Prepared(params, request_arguments(job) | chat.reasoning_gate(), answer)
 
     def _params(self, job: Job, adjusted: dict[str, Any]) -> Any:
         params = sampling_params(job, self._defaults, adjusted)

@@ -1,15 +1,15 @@
 """Turns vLLM's outputs for one request into the protocol's responses."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from grpc import StatusCode
 
 from tokenyard_api.errors import WorkerError
 from tokenyard_api.stubs import inference_pb2 as pb
-from tokenyard_worker.bridge.compat.chat import ChatAnswer, Ending
+from tokenyard_worker.bridge.compat.answers import Answer, Ending, Parsed, StreamedAnswer
 from tokenyard_worker.bridge.compat.errors import from_exception
-from tokenyard_worker.server.engine import Job, Sink
+from tokenyard_worker.server.engine import Job, Sink, TextSink
 
 # As in `vllm-rs`, any other reason counts as an abort.
 _REASONS = {"stop": pb.FinishInfo.STOP, "length": pb.FinishInfo.LENGTH}
@@ -18,11 +18,15 @@ _REASONS = {"stop": pb.FinishInfo.STOP, "length": pb.FinishInfo.LENGTH}
 class OutputAdapter:
     """`abort` ends the request in the engine, for when the adapter stops before it does."""
 
-    def __init__(self, job: Job, sink: Sink, chat: ChatAnswer | None, abort: Callable[[], None]) -> None:
-        self.sink, self.plain = sink, job.plain
+    def __init__(self, job: Job, sink: Sink, abort: Callable[[], None]) -> None:
+        self.sink = sink
+        # After the first output, this can take a token in mid-stream in place of `put`. It never raises.
+        self.take_token: Callable[[int], None] | None = sink.token if job.plain else None
         self.count = len(job.sent)
         self.done = False
-        self._job, self._chat, self._abort = job, chat, abort
+        self._job = job
+        self._abort = abort
+        self._answered = False
         self._sampling_mask: list[list[int]] = []
 
     def put(self, output: Any) -> None:
@@ -51,37 +55,27 @@ class OutputAdapter:
         (completion,) = output.outputs
         if completion.finish_reason == "error":
             raise WorkerError(StatusCode.INTERNAL, "The engine failed during generation.")
-        if output.num_cached_tokens and self.count == len(self._job.sent):
+        if output.num_cached_tokens and not self._answered:
             self.sink.cached(output.num_cached_tokens)
+        self._answered = True
         ending = Ending(completion.finish_reason, completion.stop_reason) if output.finished else None
         if completion.sampling_mask:
             self._sampling_mask += completion.sampling_mask.token_ids
-        if self._chat:
-            self._deliver_parsed(self._chat, output, ending)
-        elif self.plain and not ending:
-            self.count += len(completion.token_ids)
-            for token in completion.token_ids:
-                self.sink.token(token)
+        self._deliver_tokens(output, completion.token_ids, ending)
+
+    def _deliver_tokens(self, output: Any, tokens: Sequence[int], ending: Ending | None) -> None:
+        if self.take_token and not ending:
+            self.count += len(tokens)
+            for token in tokens:
+                self.take_token(token)
         else:
-            self.sink.respond(self._response(output, slice(0, None), ending))
+            self.sink.respond(self._response(output, tokens, slice(0, None), ending))
 
-    def _deliver_parsed(self, chat: ChatAnswer, output: Any, ending: Ending | None) -> None:
-        tokens, start = output.outputs[0].token_ids, 0
-        for end in range(1, len(tokens) + 1) or [0]:
-            if parsed := chat.feed(tokens[max(end - 1, 0) : end], ending if end == len(tokens) else None):
-                self.sink.respond(self._response(output, slice(start, end), chat.ending), parsed)
-                start = end
-            if chat.ending:
-                break
-        if not chat.ending and start < len(tokens):
-            # A whole answer is parsed at its end. Until then, its tokens let another worker continue it.
-            self.sink.respond(self._response(output, slice(start, None), None))
-        if chat.ending and not ending:
-            self._abort()
-
-    def _response(self, output: Any, part: slice, ending: Ending | None) -> pb.GenerateResponse:
+    def _response(
+        self, output: Any, tokens: Sequence[int], part: slice, ending: Ending | None
+    ) -> pb.GenerateResponse:
+        """`part` is where in the output their logprobs are."""
         (completion,) = output.outputs
-        tokens = completion.token_ids[part]
         self.count += len(tokens)
         response = pb.GenerateResponse()
         sequence = response.outputs
@@ -122,6 +116,73 @@ class OutputAdapter:
             for span in completion.weight_versions:
                 info.weight_versions.spans.add(version=span.version, start=span.start, end=span.end)
         return info
+
+
+class ParsingAdapter(OutputAdapter):
+    """For a chat, whose tokens go through the parsers."""
+
+    def __init__(self, job: Job, sink: Sink, abort: Callable[[], None], answer: Answer) -> None:
+        super().__init__(job, sink, abort)
+        self._answer = answer
+        self._latest: Any = None
+        # A whole answer is parsed at its end. Until then, its tokens let another worker continue it.
+        self._reports_progress = job.progress
+        if job.bare and job.progress:
+            self.take_token = self._take_token
+        elif job.bare and job.texts and isinstance(answer, StreamedAnswer):
+            self.take_token = self._take_token
+            answer.send_text = cast(TextSink, sink).text
+
+    def _take_token(self, token: int) -> None:
+        if self.done:
+            return
+        try:
+            if parts := self._answer.take(token):
+                self._respond(parts, engine_goes_on=True)
+            elif self._reports_progress:
+                self.sink.token(token)
+        except Exception as error:
+            self._abort()
+            self.put(error)
+
+    def _deliver_tokens(self, output: Any, tokens: Sequence[int], ending: Ending | None) -> None:
+        self._latest = output
+        if self.take_token:
+            for token in tokens[:-1] if ending else tokens:
+                self.take_token(token)
+            if ending and not self.done:
+                self._respond(self._answer.take_last(tokens[-1:], ending), engine_goes_on=False)
+        else:
+            self._deliver_in_full(output, tokens, ending)
+
+    def _respond(self, parts: Sequence[Parsed], engine_goes_on: bool) -> None:
+        for tokens, parsed, ending in parts:
+            self.sink.respond(self._response(self._latest, tokens, slice(0), ending), parsed)
+        if self.done and engine_goes_on:
+            self._abort()
+
+    def _deliver_in_full(self, output: Any, tokens: Sequence[int], ending: Ending | None) -> None:
+        """With logprobs, and with an Output for each token of a stream."""
+        start = 0
+        for end in range(1, len(tokens) + 1) or [0] * bool(ending):
+            if ending and end == len(tokens):
+                parts = self._answer.take_last(tokens[-1:], ending)
+            else:
+                parts = self._answer.take(tokens[end - 1])
+            for part in parts:
+                response = self._response(output, tokens[start:end], slice(start, end), part.ending)
+                self.sink.respond(response, part.json)
+                start = end
+            if self.done:
+                break
+        if not self.done and start < len(tokens):
+            self.sink.respond(self._response(output, tokens[start:], slice(start, None), None))
+        if self.done and not ending:
+            self._abort()
+
+    def _finish_info(self, output: Any, ending: Ending) -> pb.FinishInfo:
+        self.count = self._answer.length
+        return super()._finish_info(output, ending)
 
 
 def _add_logprobs(target: pb.SequenceOutput | pb.PromptInfo, flat: Any) -> None:

@@ -2,13 +2,14 @@
 
 For each token, vLLM builds several objects and wakes a task, which costs more than the rest of the
 bridge together. The tap does without both. It has vLLM call each adapter directly, and it takes the
-commonest output of all, a plain request's token in mid-stream, before vLLM's output processor sees it.
+commonest output of all, a token in mid-stream without logprobs, before vLLM's output processor sees it.
 For those it keeps the processor's books itself, so vLLM's metrics stay true.
 
 None of this is public. With TOKENYARD_OUTPUT_TAP=0, `OutputAdapter.drain` does the job instead.
 """
 
 import os
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,8 +28,8 @@ class _Plain:
 
     __slots__ = ("_adapter", "_counted", "_state", "history", "last_token_at", "send")
 
-    def __init__(self, adapter: OutputAdapter, state: Any) -> None:
-        self._adapter, self._state, self.send = adapter, state, adapter.sink.token
+    def __init__(self, adapter: OutputAdapter, state: Any, send: Callable[[int], None]) -> None:
+        self._adapter, self._state, self.send = adapter, state, send
         self.history: list[int] = []
         self._counted = 0
         # None while vLLM keeps the books.
@@ -68,8 +69,8 @@ class Tap:
 
         collector.put = put
         state = self._processor.request_states.get(request_id)
-        if adapter.plain and state and state.stream_interval == 1:
-            self._plain[request_id] = _Plain(adapter, state)
+        if adapter.take_token and state and state.stream_interval == 1:
+            self._plain[request_id] = _Plain(adapter, state, adapter.take_token)
         if collector.output is not None:
             put(collector.output)
 
