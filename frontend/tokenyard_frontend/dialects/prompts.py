@@ -1,6 +1,7 @@
 """A request's prompts as token ids: the same ids that vLLM would make."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from tokenyard_api import prefixes
@@ -11,6 +12,7 @@ from tokenyard_frontend.memory import Reservation
 from tokenyard_frontend.models import conversation
 from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
+from tokenyard_frontend.models.segments import SHORTEST_PROMPT
 from tokenyard_frontend.models.tokenizer import DECODER_CONTEXT, Side, keep_end
 
 # Template arguments that mean something to transformers itself.
@@ -41,10 +43,10 @@ class Prompt:
 
     __slots__ = ("length", "packed", "text")
 
-    def __init__(self, ids: list[int], text: str | None = None) -> None:
-        """`text` is kept only for a reply that shows it."""
-        self.packed = prefixes.packed(ids)
-        self.length = len(ids)
+    def __init__(self, ids: list[int] | bytes, text: str | None = None) -> None:
+        """`ids` may be packed already. `text` is kept only for a reply that shows it."""
+        self.packed = ids if isinstance(ids, bytes) else prefixes.packed(ids)
+        self.length = len(self.packed) // prefixes.TOKEN_BYTES
         self.text = text
 
     @property
@@ -76,7 +78,11 @@ def chat_prompt(model: Model, request: ChatRequest, memory: Reservation) -> Prom
         problem = "Set `add_generation_prompt` to false to use `continue_final_message`."
         raise ApiError(400, problem, "continue_final_message")
     text = model.templates[name].render(messages, variables, continue_last=request.continue_final_message)
-    ids = _token_ids(model, request, text, memory)
+    ids: list[int] | bytes
+    if len(text) >= SHORTEST_PROMPT and request.truncate_prompt_tokens is None and model.segments.boundaries:
+        ids = _ids_in_segments(model, request, text, memory)
+    else:
+        ids = _token_ids(model, request, text, memory)
     if not request.return_prompt_text:
         return Prompt(ids)
     memory.grow(sys.getsizeof(text))
@@ -143,17 +149,34 @@ def _token_ids(
         limit = model.max_length - (request.max_tokens != 0)
     if isinstance(item, list):
         ids = item
-    elif limit is None and len(item) > model.max_length * model.tokenizer.longest_token:
-        raise _too_long(model, f"{len(item)} characters", "input_text")
-    elif limit is None and exceeds_context(model, item):
-        raise _too_long(model, f"at least {model.max_length + 1} input tokens", "input_tokens")
     else:
+        if limit is None:
+            _check_text(model, item)
         ids = tokenize(model, item, limit, request.truncation_side, request.add_special_tokens, memory)
     if limit is not None:
         ids = keep_end(ids, limit, request.truncation_side or model.settings.truncation_side)
     check_prompt(model, ids, from_client=isinstance(item, list))
     memory.grow(TOKEN_BYTES * len(ids))
     return ids
+
+
+def _ids_in_segments(model: Model, request: ChatRequest, text: str, memory: Reservation) -> bytes:
+    _check_text(model, text)
+    ids = model.segments.packed_ids(
+        text, request.cache_salt or "", lambda segment: tokenize(model, segment, None, None, False, memory)
+    )
+    if request.add_special_tokens:
+        ids = prefixes.packed(model.tokenizer.opening) + ids + prefixes.packed(model.tokenizer.closing)
+    check_prompt(model, prefixes.viewed(ids), from_client=False)
+    memory.grow(2 * len(ids))
+    return ids
+
+
+def _check_text(model: Model, text: str) -> None:
+    if len(text) > model.max_length * model.tokenizer.longest_token:
+        raise _too_long(model, f"{len(text)} characters", "input_text")
+    if exceeds_context(model, text):
+        raise _too_long(model, f"at least {model.max_length + 1} input tokens", "input_tokens")
 
 
 def exceeds_context(model: Model, text: str) -> bool:
@@ -179,7 +202,7 @@ def tokenize(
         memory.shrink(peak)
 
 
-def check_prompt(model: Model, ids: list[int], *, from_client: bool) -> None:
+def check_prompt(model: Model, ids: Sequence[int], *, from_client: bool) -> None:
     if not ids:
         raise ApiError(400, "The prompt has no tokens.", "prompt")
     if len(ids) >= model.max_length:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from tokenyard_api.stubs.link_pb2 import AdapterState, ModelCard
+from tokenyard_frontend.models.segments import Segments
 from tokenyard_frontend.models.template import ChatTemplate
 from tokenyard_frontend.models.tokenizer import Side, Tokenizer
 
@@ -36,9 +37,10 @@ class ServerSettings(msgspec.Struct):
 
 
 class Model:
-    # These two are set by `load_tokenizer`, and are for use only while `engine_tokenizes` is empty.
+    # These three are set by `load_tokenizer`, and are for use only while `engine_tokenizes` is empty.
     tokenizer: Tokenizer
     templates: dict[str, ChatTemplate]
+    segments: Segments
 
     def __init__(self, card: ModelCard) -> None:
         self.fingerprint = card.fingerprint
@@ -64,6 +66,8 @@ class Model:
     def load_tokenizer(self, card: ModelCard) -> None:
         self.tokenizer = Tokenizer(card.tokenizer)
         self.templates = {name: ChatTemplate(source) for name, source in card.chat_templates.items()}
+        sources = [*card.chat_templates.values(), *map(str, self.template_variables.values())]
+        self.segments = Segments(self.tokenizer, "\n".join(sources))
 
 
 def adapter_id(fingerprint: str) -> str:

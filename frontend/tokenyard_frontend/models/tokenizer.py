@@ -34,14 +34,24 @@ class _Stage(msgspec.Struct):
     pretokenizers: list["_Stage"] = []
 
 
+class AddedToken(msgspec.Struct):
+    """A token that is looked for in a text before all else, as `tokenizer.json` describes it."""
+
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    normalized: bool = False
+
+
 class _Pipeline(msgspec.Struct):
     """The part of `tokenizer.json` that is read here."""
 
     pre_tokenizer: _Stage | None = None
+    added_tokens: list[AddedToken] = []
 
 
-def _space_marker(source: bytes) -> str | None:
-    first = msgspec.json.decode(source, type=_Pipeline).pre_tokenizer or _Stage()
+def _space_marker(pipeline: _Pipeline) -> str | None:
+    first = pipeline.pre_tokenizer or _Stage()
     return next((s.replacement for s in (first, *first.pretokenizers) if s.type == "Metaspace"), None)
 
 
@@ -53,7 +63,9 @@ class Tokenizer:
     """Text to token ids and back."""
 
     def __init__(self, source: bytes) -> None:
-        self._space_marker = _space_marker(source)
+        pipeline = msgspec.json.decode(source, type=_Pipeline)
+        self._space_marker = _space_marker(pipeline)
+        self.added_tokens = pipeline.added_tokens
         backend: Any = tokenizers.Tokenizer.from_str(source.decode())
         # Loading allocates about twice what it keeps, so the rest is returned after each step.
         heap.trim()
@@ -70,7 +82,8 @@ class Tokenizer:
         heap.trim()
         bare, wrapped = self.encode("a", special_tokens=False), self.encode("a", special_tokens=True)
         start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
-        self._opening, self._closing = wrapped[:start], wrapped[start + len(bare) :]
+        # The special tokens that go before and after a text.
+        self.opening, self.closing = wrapped[:start], wrapped[start + len(bare) :]
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         if _COMPILES:
@@ -97,8 +110,8 @@ class Tokenizer:
         """Cuts the text's own tokens and keeps the special ones around them."""
         ids = self.encode(text, special_tokens=False)
         if special_tokens:
-            room = max(0, limit - len(self._opening) - len(self._closing))
-            ids = self._opening + keep_end(ids, room, cut) + self._closing
+            room = max(0, limit - len(self.opening) - len(self.closing))
+            ids = self.opening + keep_end(ids, room, cut) + self.closing
         return keep_end(ids, limit, cut)
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:

@@ -1,0 +1,118 @@
+"""Remembers the token ids of a chat's messages, so that a turn costs little more than what it adds.
+
+A tokenizer first splits a text at its added tokens, and then encodes each part by itself. So a prompt that is
+cut right before an added token gives the same ids in segments as it does whole, provided that the tokenizer
+finds that token wherever its text stands, and finds the same other tokens on each side of the cut.
+"""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
+from itertools import count
+
+from tokenyard_api import prefixes
+from tokenyard_frontend.models.tokenizer import AddedToken, Tokenizer
+
+# Of all models together. That is about 8 million tokens.
+MOST_BYTES = 32 * 2**20
+_ENTRY_BYTES = 200
+# Below these lengths, tokenizing a prompt or a segment costs little more than looking it up.
+SHORTEST_PROMPT = 2**14
+SHORTEST_SEGMENT = 512
+# What a cut is tried between when the model is loaded.
+_NEIGHBOURS = ("", "a", " ", " a ", "\n\n", "é東")
+
+_serials = count()
+
+
+class _Store:
+    """Packed ids by digest. Several threads use it."""
+
+    def __init__(self) -> None:
+        # The first is the next to go.
+        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
+        self.size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._lock:
+            if (ids := self._entries.get(key)) is not None:
+                self._entries.move_to_end(key)
+            return ids
+
+    def put(self, key: bytes, ids: bytes) -> None:
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = ids
+                self.size += len(ids) + _ENTRY_BYTES
+            while self.size > MOST_BYTES:
+                self.size -= len(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
+
+
+_store = _Store()
+
+
+class Segments:
+    """Of the prompts of one tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer, templates: str) -> None:
+        """It cuts only at tokens that stand in `templates`."""
+        added = tokenizer.added_tokens
+        self.boundaries = [
+            token.content
+            for token in added
+            if token.content in templates
+            and _is_boundary(token, added)
+            and _cuts_alike(tokenizer, token.content)
+        ]
+        self._pattern = re.compile("|".join(map(re.escape, self.boundaries)))
+        self._serial = next(_serials)
+
+    def packed_ids(self, text: str, salt: str, encode: Callable[[str], list[int]]) -> bytes:
+        """`encode` adds no special tokens. Each `salt` has its own segments, as a hit shows in the time."""
+        common = sha256(f"{self._serial} {len(salt)} {salt}".encode())
+        parts = []
+        for segment in self.split(text):
+            digest = common.copy()
+            digest.update(segment.encode())
+            if (ids := _store.get(key := digest.digest())) is None:
+                _store.put(key, ids := prefixes.packed(encode(segment)))
+            parts.append(ids)
+        return b"".join(parts)
+
+    def split(self, text: str) -> Iterator[str]:
+        start = 0
+        while self.boundaries and (found := self._pattern.search(text, start + SHORTEST_SEGMENT)):
+            yield text[start : found.start()]
+            start = found.start()
+        yield text[start:]
+
+
+def _is_boundary(token: AddedToken, added: Sequence[AddedToken]) -> bool:
+    text = token.content
+    # A token before the cut may take the spaces after it, or ask that no word goes on after it.
+    if not re.match(r"[^\w\s]", text) or not text[0].isascii():
+        return False
+    for other in added:
+        # The longest token that begins at the cut is the one that is found.
+        if other.content.startswith(text) and (other.lstrip or other.single_word or other.normalized):
+            return False
+        # A token that begins earlier, and reaches across the cut, would be found in its place.
+        at = 0
+        while (at := other.content.find(text[0], at + 1)) > 0:
+            if text.startswith(other.content[at : at + len(text)]):
+                return False
+    return True
+
+
+def _cuts_alike(tokenizer: Tokenizer, boundary: str) -> bool:
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, special_tokens=False)
+
+    return all(
+        encode(before + boundary + after) == encode(before) + encode(boundary + after)
+        for before in _NEIGHBOURS
+        for after in _NEIGHBOURS
+    )
