@@ -55,6 +55,39 @@ def test_a_prompt_that_is_still_being_computed_counts_but_does_not_outweigh_a_lo
     assert routing.choose(workers, ticket_with([(50_000, 0b01)])) == (workers[0], 50_000)
 
 
+@pytest.mark.parametrize(
+    ("loads", "memory", "chosen"),
+    [([4, 5], [240_000, 10_000], 1), ([4, 20], [200_000, 60_000], 0)],
+    ids=["fewer but longer chats", "many short chats will grow"],
+)
+def test_a_new_chat_goes_where_memory_is_free(loads, memory, chosen):
+    workers = with_loads(loads)
+    for worker, tokens in zip(workers, memory, strict=True):
+        worker.load.add(kv_tokens=tokens)
+    assert routing.choose(workers, ticket_with([])).worker is workers[chosen]
+
+
+def test_a_long_chat_stays_while_its_worker_computes_another():
+    workers = with_loads([8, 8])
+    workers[0].load.add(backlog=60_000)
+    assert routing.choose(workers, ticket_with([(20_000, 0b01)])).worker is workers[0]
+
+
+def test_a_frontend_counts_the_memory_of_another_frontends_requests(yard):
+    workers = [yard.mock_worker("--step-ms=1") for _ in range(2)]
+    other, frontend = yard.frontend(workers[0]), yard.frontend(*workers)
+    with ExitStack() as streams:
+        streams.enter_context(other.wait_for_workers().stream("[mock: hold after=1] " + "a" * 3900))
+        assert workers[0].engine.activity().kv_tokens > 3900
+        streams.enter_context(yard.frontend(workers[1]).wait_for_workers().stream("[mock: hold after=1]"))
+        eventually(
+            lambda: [worker.running for worker in frontend.wait_for_workers().report().workers] == [1, 1]
+        )
+        for _ in range(8):
+            assert frontend.complete("Hi", max_tokens=1).is_success
+        assert workers[0].output().count("Relayed") == 1
+
+
 def test_a_prompt_counts_against_its_worker_until_its_first_token(yard):
     slow = yard.mock_worker("--step-ms=1", "--prefill-us=1000000")
     quick = yard.enter_context(launch_mock(yard.folder, "--step-ms=1", "--prefill-us=0"))

@@ -1,18 +1,23 @@
 """Which worker gets a piece of work: the one where its uncached tokens and the work there cost least."""
 
-from operator import attrgetter
 from random import randrange
 from typing import NamedTuple
 
 from tokenyard_frontend.pools.tickets import Ticket
-from tokenyard_frontend.workers.slots import Load
+from tokenyard_frontend.workers.slots import MEMORY_WEIGHT, Load
 from tokenyard_frontend.workers.worker import Worker
 
 # However much it has cached, no worker gets further ahead of the least busy one than this, plus half of
 # that one's requests. So a long prefix that everyone shares spreads.
 MOST_LEAD = 16
-
-_by_cost = attrgetter("load.cost")
+# A long chat that leaves its worker is computed again, and pushes other chats out of the new one's cache.
+# Those are then computed again too, and keep their worker busy, so that yet more leave. So beyond this
+# length, a cached token counts many times.
+LONG_HIT = 2048
+LONG_HIT_WEIGHT = 16
+# Chats grow, so a worker with many short ones is not as empty as it seems. Beside its own memory, a request
+# counts for so many times that of the average one.
+GROWTH = 2
 
 
 class Route(NamedTuple):
@@ -28,7 +33,12 @@ def choose(workers: list[Worker], ticket: Ticket) -> Route | None:
         return Route(workers[0]) if _can_start(workers[0], ticket) else None
     # Chance breaks ties, so that frontends do not all pick the same.
     split = randrange(len(workers) or 1)
-    ranked = sorted(workers[split:] + workers[:split], key=_by_cost)
+    growth = _growth(workers)
+
+    def cost(worker: Worker) -> float:
+        return worker.load.cost + growth * worker.load.requests
+
+    ranked = sorted(workers[split:] + workers[:split], key=cost)
     if ticket.avoid in ranked:
         ranked.sort(key=lambda worker: worker is ticket.avoid)
     idlest = next((worker for worker in ranked if _can_start(worker, ticket)), None)
@@ -37,20 +47,31 @@ def choose(workers: list[Worker], ticket: Ticket) -> Route | None:
     best = Route(idlest)
     if ticket.avoid:
         return best
-    gain = 0
+    gain = 0.0
     for tokens, holders in ticket.hits(ranked):
-        if tokens <= gain:
+        worth = tokens + max(0, tokens - LONG_HIT) * (LONG_HIT_WEIGHT - 1)
+        if worth <= gain:
             break
         holder = next((w for w in ranked if w.bit & holders and _can_start(w, ticket)), None)
-        if holder and (saved := _saving(tokens, holder.load, idlest.load)) > gain:
+        if holder is None or _is_too_far_ahead(holder.load, idlest.load):
+            continue
+        if (saved := worth - (cost(holder) - cost(idlest))) > gain:
             best = Route(holder, tokens)
             gain = saved
     return best
 
 
-def _saving(cached: int, load: Load, least: Load) -> int:
-    too_far = load.requests - least.requests > MOST_LEAD + least.requests // 2
-    return 0 if too_far else cached - (load.cost - least.cost)
+def _growth(workers: list[Worker]) -> float:
+    """What each request costs for the memory that it may come to need."""
+    requests = tokens = 0
+    for worker in workers:
+        requests += worker.load.requests
+        tokens += worker.load.kv_tokens
+    return GROWTH * MEMORY_WEIGHT * max(0, tokens) / max(1, requests)
+
+
+def _is_too_far_ahead(load: Load, least: Load) -> bool:
+    return load.requests - least.requests > MOST_LEAD + least.requests // 2
 
 
 def _can_start(worker: Worker, ticket: Ticket) -> bool:

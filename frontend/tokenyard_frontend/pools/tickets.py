@@ -70,7 +70,14 @@ class Lease(Slot):
 
     def __init__(self, worker: Worker, ticket: "Ticket", cached_tokens: int) -> None:
         backlog = max(0, ticket.prompt_tokens - cached_tokens)
-        super().__init__(worker.slots, worker.state.instance, ticket.order.arrival, ticket.suspicion, backlog)
+        super().__init__(
+            worker.slots,
+            worker.state.instance,
+            ticket.order.arrival,
+            ticket.suspicion,
+            backlog,
+            ticket.prompt_tokens,
+        )
         assert worker.link, "a ready worker has a link"
         self.worker = worker
         self.link = worker.link
@@ -98,7 +105,7 @@ class Ticket:
     order: Order
     # How much of its prompt is cached where, longest first.
     hits: Callable[[list[Worker]], list[Hit]] = _no_hits
-    # What counts against its worker until the first output.
+    # It counts against its worker: as memory, and until the first output also as work.
     prompt_tokens: int = 0
     affinity: Affinity | None = None
     # Whether it can no longer start again on another model.

@@ -14,6 +14,8 @@ from tokenyard_frontend.interrupts import Interruptible
 TOKENS_PER_REQUEST = 128
 # Prompts that are computed together wait for each other. Their chats then stay in step, and meet again.
 BACKLOG_WEIGHT = 2
+# Of a prompt token that is held in the KV cache. It slows each step, and pushes other chats' blocks out.
+MEMORY_WEIGHT = 1 / 8
 
 
 @dataclass(slots=True)
@@ -22,12 +24,14 @@ class Load:
 
     # This frontend's, and those of others at the worker's last report.
     requests: int = 0
-    cost: int = 0
+    kv_tokens: int = 0
+    cost: float = 0
 
-    def add(self, requests: int = 0, backlog: int = 0) -> None:
+    def add(self, requests: int = 0, backlog: int = 0, kv_tokens: int = 0) -> None:
         """`backlog` is the uncached tokens of this frontend's prompts that have had no answer yet."""
         self.requests += requests
-        self.cost += requests * TOKENS_PER_REQUEST + backlog * BACKLOG_WEIGHT
+        self.kv_tokens += kv_tokens
+        self.cost += requests * TOKENS_PER_REQUEST + backlog * BACKLOG_WEIGHT + kv_tokens * MEMORY_WEIGHT
 
 
 class Suspicion(IntEnum):
@@ -62,6 +66,7 @@ class Slot(Interruptible):
         "backlog",
         "death_reported",
         "instance",
+        "kv_tokens",
         "mobility",
         "owner",
         "sent",
@@ -69,7 +74,9 @@ class Slot(Interruptible):
         "suspicion",
     )
 
-    def __init__(self, slots: "Slots", instance: str, owner: int, suspicion: Suspicion, backlog: int) -> None:
+    def __init__(
+        self, slots: "Slots", instance: str, owner: int, suspicion: Suspicion, backlog: int, kv_tokens: int
+    ) -> None:
         super().__init__()
         self._slots = slots
         # Of the engine.
@@ -79,6 +86,7 @@ class Slot(Interruptible):
         self.suspicion = suspicion
         # The prompt tokens that the worker has yet to compute for it.
         self.backlog = backlog
+        self.kv_tokens = kv_tokens
         self.mobility = Mobility.RESTARTS
         # When the worker's first output came.
         self.answered_at: float | None = None
@@ -128,9 +136,15 @@ class Slots:
         others = [slot.suspicion for slot in self._suspects if slot.owner != owner]
         return not others or Suspicion.ISOLATED not in (suspicion, *others)
 
+    def take_report(self, requests: int, kv_tokens: int) -> None:
+        """Of all frontends. It may be older than this frontend's own work there."""
+        requests = max(requests, len(self.held))
+        kv_tokens = max(kv_tokens, sum(slot.kv_tokens for slot in self.held))
+        self.load.add(requests - self.load.requests, kv_tokens=kv_tokens - self.load.kv_tokens)
+
     def add(self, slot: Slot) -> None:
         self.held.add(slot)
-        self.load.add(1, slot.backlog)
+        self.load.add(1, slot.backlog, slot.kv_tokens)
         if slot.suspicion:
             self._suspects.add(slot)
 
@@ -145,7 +159,7 @@ class Slots:
     def remove(self, slot: Slot) -> None:
         self.held.remove(slot)
         self._suspects.discard(slot)
-        self.load.add(-1, -slot.backlog)
+        self.load.add(-1, -slot.backlog, -slot.kv_tokens)
         slot.backlog = 0
         self._on_room()
 

@@ -171,7 +171,7 @@ class Worker:
         if self._attachment and not (serving and state.instance == before.instance):
             self._detach(WorkerError(StatusCode.ABORTED, state.detail or "The engine stopped."), state)
         self.state = state
-        self.load.add(max(len(self.slots.held), state.running + state.waiting) - self.load.requests)
+        self.slots.take_report(state.running + state.waiting, state.kv_tokens)
         if state.phase != WorkerState.READY:
             self.problem = ""
         elif not self._attachment:

@@ -90,7 +90,9 @@ class MockEngine:
         raise unsupported("The mock has no LoRA support.")
 
     def load(self) -> Load:
-        return Load(len(self._scheduler.running), len(self._scheduler.waiting), self._scheduler.steps)
+        running, waiting = self._scheduler.running, self._scheduler.waiting
+        tokens = sum(len(sequence.job.prompt) for sequence in (*running.values(), *waiting.values()))
+        return Load(len(running), len(waiting), self._scheduler.steps, kv_tokens=tokens)
 
     async def describe(self) -> ModelCard:
         card, messages = ModelCard(), [{"role": "user", "content": SAMPLE}]

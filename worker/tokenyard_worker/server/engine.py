@@ -87,6 +87,7 @@ class Load(NamedTuple):
     waiting: int
     steps: int
     silent_ranks: int = 0
+    kv_tokens: int = 0
 
 
 class Adapters(Protocol):

@@ -192,6 +192,7 @@ class Worker:
             state.instance, state.fingerprint = activity.instance, activity.fingerprint
             state.commit, state.engine_version = activity.commit, server.engine_version
             state.running, state.waiting = activity.running, activity.waiting
+            state.kv_tokens = activity.kv_tokens
             # The limit is for each rank.
             state.max_running = server.max_running_requests * max(1, server.parallelism.data_parallel_size)
             state.pipe_port = self.pipe_port

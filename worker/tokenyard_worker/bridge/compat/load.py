@@ -48,7 +48,8 @@ class LoadMeter(StatLoggerBase):  # type: ignore[misc]
         if not silent:
             self._reported_steps = self._steps
             self._call_roll()
-        return Load(running, unfinished - running, self._reported_steps, silent)
+        tokens = sum(state.prompt_len for state in self._llm.output_processor.request_states.values())
+        return Load(running, unfinished - running, self._reported_steps, silent, tokens)
 
     def _call_roll(self) -> None:
         cores = self._llm.engine_core.core_engines
