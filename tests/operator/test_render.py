@@ -289,3 +289,22 @@ def test_a_further_pool_gets_its_connector_its_pods_address_and_ports_open_only_
         assert [peer["podSelector"]["matchLabels"] for peer in transfers["from"]] == [
             {"tokenyard.dev/deployment": "chat", "tokenyard.dev/role": role} for role in roles
         ]
+
+
+def test_kv_memory_is_offloaded_to_and_is_counted_as_shared_memory_and_as_a_request():
+    cache = {"kvMemory": "64Gi"}
+    rendered = pod(cache=cache)
+    assert "--kv-offloading-size=64" in engine_flags(cache=cache)
+    assert "--kv-offloading-size=32" in engine_flags(cache=cache, workers={"gpus": 2, "args": ["-dp 2"]})
+    assert by_name(rendered["volumes"])["shm"]["emptyDir"]["sizeLimit"] == str(72 * 2**30)
+    assert rendered["containers"][0]["resources"]["requests"] == {"memory": "64Gi"}
+    limited = pod(cache=cache, workers={"resources": {"limits": {"memory": "96Gi"}}})
+    assert "requests" not in limited["containers"][0]["resources"]
+
+
+@pytest.mark.parametrize(
+    "workers", [{"resources": {"limits": {"memory": "64G"}}}, {"args": ["--kv-transfer-config={}"]}]
+)
+def test_kv_memory_that_cannot_work_is_refused(workers):
+    with pytest.raises(TemplateRefused, match=r"cache\.kvMemory"):
+        pod(cache={"kvMemory": "64Gi"}, workers=workers)

@@ -51,6 +51,8 @@ REFUSED = [
     ),
     (resource(capabilities={"lora": True}, engine=STOCK), "capabilities.lora needs engine.server bridge"),
     (resource(prefill={}, task="embed"), "prefill needs task generate"),
+    (resource(cache={"kvMemory": "1Gi"}, prefill={}), "cache.kvMemory needs engine.server bridge"),
+    (resource(cache={"kvMemory": "1Gi"}, engine=STOCK), "cache.kvMemory needs engine.server bridge"),
     (resource(cache={"claim": "a", "size": "1Gi"}), "either claim or size"),
     (resource(engine={"stallTimeout": "0s"}), "stallTimeout must be at least 1s"),
     (resource(frontend={"allowFrom": [{}]}), "set either ipBlock"),

@@ -72,6 +72,22 @@ def test_other_tiers_and_sliding_windows_are_left_out():
     assert held(mirror) == keys(PROMPT)
 
 
+@given(st.lists(st.tuples(st.sampled_from(["GPU", "CPU"]), st.booleans())))
+def test_a_block_is_cached_while_it_is_on_the_gpu_or_in_host_memory(steps):
+    mirror, places, hashes = Mirror(), set(), names(PROMPT, 16)
+    for medium, stores in steps:
+        if not stores:
+            mirror.apply(event("BlockRemoved", block_hashes=hashes, medium=medium))
+            places.discard(medium)
+        elif medium == "GPU":
+            mirror.apply(stored(PROMPT, medium=medium))
+            places.add(medium)
+        elif "GPU" in places:
+            mirror.apply(event("BlockStored", block_hashes=hashes, medium=medium))
+            places.add(medium)
+        assert held(mirror) == (keys(PROMPT) if places else set())
+
+
 def test_a_prefix_whose_event_was_lost_is_learnt_from_the_next_prompt_that_uses_it():
     mirror = Mirror()
     with mirror.watched():

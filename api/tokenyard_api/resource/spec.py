@@ -224,6 +224,8 @@ class Cache(Model):
     """A PersistentVolumeClaim that the workers share. It must be ReadWriteMany if they span nodes."""
     size: Size | None = None
     """The node disk that each worker may use."""
+    kv_memory: Size | None = None
+    """Host memory in each worker for KV blocks that no longer fit its GPUs. It counts as the engine's."""
     shared_between_callers: bool | None = None
     """Let one API key's requests reuse the cached prompts of another, who can then be spied on by guessing
     them (default: false)."""
@@ -324,6 +326,15 @@ class Spec(Model):
             "!has(self.prefill) || self.task == 'generate'",
             lambda spec: spec.prefill is None or spec.task == "generate",
             "prefill needs task generate",
+        ),
+        Rule(
+            "!has(self.cache) || !has(self.cache.kvMemory)"
+            " || (self.engine.server == 'bridge' && self.task == 'generate' && !has(self.prefill))",
+            lambda spec: (
+                not (spec.cache and spec.cache.kv_memory)
+                or (spec.engine.server == "bridge" and spec.task == "generate" and spec.prefill is None)
+            ),
+            "cache.kvMemory needs engine.server bridge, task generate, and no prefill",
         ),
         Rule(
             "!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora",

@@ -903,6 +903,11 @@ spec:
                     pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
                     type: string
                     description: The node disk that each worker may use.
+                  kvMemory:
+                    pattern: ^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                    type: string
+                    description: Host memory in each worker for KV blocks that no longer fit its GPUs. It counts
+                      as the engine's.
                   sharedBetweenCallers:
                     type: boolean
                     description: 'Let one API key''s requests reuse the cached prompts of another, who can then
@@ -934,6 +939,9 @@ spec:
               rule: '!self.model.startsWith(''s3://'') || self.engine.server != ''vllm-rs'''
             - message: prefill needs task generate
               rule: '!has(self.prefill) || self.task == ''generate'''
+            - message: cache.kvMemory needs engine.server bridge, task generate, and no prefill
+              rule: '!has(self.cache) || !has(self.cache.kvMemory) || (self.engine.server == ''bridge'' && self.task
+                == ''generate'' && !has(self.prefill))'
             - message: adapters need capabilities.lora
               rule: '!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora'
             - message: each of the adapters needs a name of its own, which is not the model's

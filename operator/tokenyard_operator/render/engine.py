@@ -21,6 +21,7 @@ from tokenyard_api.resource.spec import Pool, Spec
 from tokenyard_operator.render.adapters import adapter_file
 from tokenyard_operator.render.downloads import model_location
 from tokenyard_operator.render.flags import take, user_flags
+from tokenyard_operator.render.offloading import offloading_flags
 from tokenyard_operator.render.pods import LINK_TLS
 from tokenyard_operator.render.transfers import transfer_flags
 from tokenyard_operator.settings import Settings
@@ -103,7 +104,12 @@ def _stall_timeout(spec: Spec, pool: Pool) -> float:
 
 def _engine_flags(spec: Spec, name: PoolName) -> list[str]:
     on_cpu = spec.engine.server != "mock" and not spec.pools[name].gpus
-    return [*(cpu.FLAGS if on_cpu else ()), *transfer_flags(spec, name), *user_flags(spec, name).for_engine]
+    return [
+        *(cpu.FLAGS if on_cpu else ()),
+        *transfer_flags(spec, name),
+        *offloading_flags(spec, name),
+        *user_flags(spec, name).for_engine,
+    ]
 
 
 def _tensor_parallelism(gpus: int, flags: list[str]) -> list[str]:

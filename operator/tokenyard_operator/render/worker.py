@@ -15,6 +15,7 @@ from tokenyard_operator.render.engine import engine_command, sidecar_options
 from tokenyard_operator.render.flags import take, user_flags
 from tokenyard_operator.render.merge import TemplateRefused, merge
 from tokenyard_operator.render.names import Json
+from tokenyard_operator.render.offloading import offloading_resources, shared_memory_size
 from tokenyard_operator.render.pods import LINK_MOUNT, container, pod, probe, variables
 from tokenyard_operator.render.transfers import transfer_variables
 from tokenyard_operator.settings import Settings
@@ -44,7 +45,10 @@ def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings
     _check_gpus(pool)
     _check_no_engine_key(spec, name)
     files, downloads = storage(resource), downloading(resource, settings)
-    shared_memory = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.shared_memory}}
+    shared_memory = {
+        "name": "shm",
+        "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory_size(spec, name)},
+    }
     parts: Json = {
         "initContainers": [_sidecar(spec, name, settings, files)],
         "containers": [_engine(spec, name, settings, files, downloads)],
@@ -136,7 +140,7 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
         chosen["resources"] = {"limits": {pool.gpu_resource: pool.gpus}}
     if store := spec.credentials.object_store:
         chosen["envFrom"] = [{"secretRef": {"name": store.secret}}]
-    return merge(engine, chosen)
+    return merge(merge(engine, chosen), offloading_resources(spec, name))
 
 
 def _engine_variables(spec: Spec, pool: Pool, settings: Settings) -> dict[str, str]:

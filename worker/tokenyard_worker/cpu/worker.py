@@ -8,6 +8,13 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
+    def init_device(self) -> None:
+        super().init_device()
+        if self.cache_config.kv_offloading_size:
+            from tokenyard_worker.cpu.offloading import allow_offloading
+
+            allow_offloading()
+
     def load_model(self, **options: Any) -> None:
         try:
             super().load_model(**options)

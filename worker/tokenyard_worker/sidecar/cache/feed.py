@@ -83,5 +83,7 @@ class CacheFeed:
         except msgspec.DecodeError as error:
             log.warning("Cannot read the engine's KV events", extra={"cause": str(error)})
             return
-        for event in events:
+        # A block may leave the GPU in the very step that finishes its copy, and the engine names the copy
+        # last.
+        for event in sorted(events, key=lambda event: event.medium != "CPU"):
             self.mirror.apply(event)

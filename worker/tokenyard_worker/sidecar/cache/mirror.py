@@ -4,6 +4,9 @@ Events get lost: before the sidecar subscribes, and whenever it falls behind. A 
 block too many, until newer ones push it out. A missed store is worse, because every block that follows it
 names an unknown parent, and a shared system prompt is never stored again. Such an orphan is looked for in
 the latest prompts, which tell what came before it.
+
+With KV offloading, the engine also copies blocks to host memory, and names them by their hashes alone. A
+block counts as cached for as long as it is in either place.
 """
 
 from collections import deque
@@ -46,13 +49,15 @@ class Mirror:
         self._inner_keys: dict[BlockHash, list[int]] = {}
         # In how many blocks each key ends.
         self._holders: dict[int, int] = {}
+        # The blocks in host memory, and whether each is on the GPU too.
+        self._offloaded: dict[BlockHash, bool] = {}
         self._prompts: deque[Start] = deque(maxlen=_RECENT_PROMPTS)
         self._watchers: dict[int, Changes] = {}
         # A model with several kinds of layer reports each block once for each. Full attention is followed.
         self._group: int | None = None
 
     def reset(self, capacity: int) -> None:
-        self._remove(list(self._blocks))
+        self._clear()
         self._capacity, self._group = min(capacity or MOST_BLOCKS, MOST_BLOCKS), None
 
     @contextmanager
@@ -71,17 +76,44 @@ class Mirror:
 
     def apply(self, event: Event) -> None:
         if event.type == "AllBlocksCleared":
-            self._remove(list(self._blocks))
-        elif event.medium in (None, "GPU"):
-            group = event.group_idx or 0
-            if self._group is None and event.of_full_attention:
-                self._group = group
-            if group != self._group:
-                return
-            if event.type == "BlockStored":
-                self._store(event)
-            else:
-                self._remove(event.block_hashes)
+            self._clear()
+            return
+        group = event.group_idx or 0
+        on_gpu = event.medium in (None, "GPU")
+        if self._group is None and on_gpu and event.of_full_attention:
+            self._group = group
+        if group != self._group:
+            return
+        if on_gpu:
+            self._apply_on_gpu(event)
+        elif event.medium == "CPU":
+            self._apply_in_host_memory(event)
+
+    def _clear(self) -> None:
+        self._remove(list(self._blocks))
+        self._offloaded.clear()
+
+    def _apply_on_gpu(self, event: Event) -> None:
+        stored, offloaded = event.type == "BlockStored", self._offloaded
+        names = event.block_hashes
+        if offloaded:
+            offloaded.update([(name, stored) for name in names if name in offloaded])
+            names = [name for name in names if name not in offloaded]
+        if stored:
+            self._store(event)
+        else:
+            self._remove(names)
+
+    def _apply_in_host_memory(self, event: Event) -> None:
+        offloaded = self._offloaded
+        if event.type != "BlockStored":
+            self._remove([name for name in event.block_hashes if not offloaded.pop(name, True)])
+            return
+        for name in event.block_hashes:
+            offloaded.setdefault(name, True)
+        if len(offloaded) > MOST_BLOCKS:
+            oldest = list(islice(offloaded, len(offloaded) - MOST_BLOCKS + MOST_BLOCKS // 64))
+            self._remove([name for name in oldest if not offloaded.pop(name)])
 
     def _store(self, event: Event) -> None:
         names, block_size = event.block_hashes, event.block_size
@@ -102,7 +134,7 @@ class Mirror:
                     blocks[name] = depth * _CHECKSUMS + checksum
                     if depth % STRIDE == 0:
                         self._hold(checksum)
-        if (excess := len(blocks) - self._capacity) > 0:
+        if (excess := len(blocks) - min(self._capacity + len(self._offloaded), MOST_BLOCKS)) > 0:
             # A few more, because finding the first of a dict takes longer with each that is removed.
             self._remove(list(islice(blocks, excess + self._capacity // 64)))
 
