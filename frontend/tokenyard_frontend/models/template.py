@@ -7,13 +7,18 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tokenyard_api.errors import ApiError
 from tokenyard_frontend.models.conversation import Message, without_developer_role
 
 # Marks the end of a message that the model should continue. Templates that trim text drop its space.
 _CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# Of these types, the sandbox hides only the attributes that begin with an underscore.
+_WITHOUT_SECRETS = frozenset((str, LoopContext, Namespace))
 
 
 class _GenerationBlock(Extension):
@@ -43,9 +48,22 @@ def _reject(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
-)
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """It decides as its parent does, but sooner: a long chat asks it thousands of times."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja would first look for `message.role` as an attribute, and catch the exception.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in _WITHOUT_SECRETS:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols])
 _SANDBOX.filters["tojson"] = _to_json
 _SANDBOX.globals["raise_exception"] = _reject
 _SANDBOX.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
