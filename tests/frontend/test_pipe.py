@@ -2,11 +2,16 @@
 
 import asyncio
 from contextlib import closing
+from functools import partial
+from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.chaos import Cable
 from tests.support.tls import new_identity, write_identity
+from tokenyard_api.connections import MAX_MESSAGE_BYTES
 from tokenyard_api.pipes import Pipe
 
 
@@ -41,3 +46,44 @@ async def test_tokens_go_over_grpc_only_if_it_cannot_be_reached(yard, mock_worke
         frontend = await asyncio.to_thread(yard.frontend(cable, link_tls=link_tls).wait_for_workers)
         assert (await asyncio.to_thread(frontend.complete, "Hi")).is_success
     assert ("over gRPC" in frontend.output()) != reachable
+
+
+def framed(messages):
+    return b"".join(len(message).to_bytes(4) + message for message in messages)
+
+
+@given(st.lists(st.binary(max_size=9)), st.sets(st.integers(1, 100)), st.booleans())
+def test_messages_come_whole_and_in_order_however_the_bytes_are_cut(messages, cuts, reader_waits):
+    async def received():
+        pipe, got, data = Pipe(), [], framed(messages)
+        reader = asyncio.create_task(pipe.deliver(got.append))
+        if reader_waits:
+            await asyncio.sleep(0)
+        for start, end in pairwise([0, *sorted(cuts), len(data) + 100]):
+            if piece := data[start:end]:
+                pipe.data_received(piece)
+        pipe.connection_lost(None)
+        with pytest.raises(ConnectionError):
+            await reader
+        return got
+
+    assert asyncio.run(received()) == messages
+
+
+async def test_a_pipe_that_is_not_read_holds_up_its_sender_and_loses_nothing():
+    accepted, message = asyncio.Queue(), bytes(2**16)
+    async with await asyncio.get_running_loop().create_server(
+        partial(Pipe, accepted.put), "127.0.0.1"
+    ) as server:
+        _, sender = await asyncio.get_running_loop().create_connection(Pipe, *server.sockets[0].getsockname())
+        with closing(sender), closing(receiver := await accepted.get()):
+            for sent in range(1, 2000):  # noqa: B007
+                if sender.send(message):
+                    break
+                await asyncio.sleep(0)
+            assert sent < 1000
+            assert [await receiver.read() for _ in range(sent)] == [message] * sent
+            await sender.drain()
+            sender._transport.write((MAX_MESSAGE_BYTES + 1).to_bytes(4))
+            with pytest.raises(ConnectionError, match="A message has"):
+                await receiver.read()

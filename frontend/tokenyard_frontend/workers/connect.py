@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -20,30 +20,43 @@ _DIAL_SECONDS = 3
 
 
 class Connection(Protocol):
-    def __aiter__(self) -> AsyncIterator[Step]: ...
+    async def deliver(self, take: Callable[[Step], None], /) -> None:
+        """Hands over each step, and returns or raises when the call ends."""
 
     async def write(self, commands: Commands, /) -> None: ...
 
     def cancel(self) -> object: ...
 
 
+class _OverGrpc:
+    def __init__(self, call: "grpc.aio.StreamStreamCall[Commands, Step]") -> None:
+        self._call = call
+        self.write = call.write
+        self.cancel = call.cancel
+
+    async def deliver(self, take: Callable[[Step], None]) -> None:
+        async for step in self._call:
+            take(step)
+
+
 class _Piped:
     def __init__(self, pipe: Pipe) -> None:
-        self._pipe, self.cancel = pipe, pipe.close
+        self._pipe = pipe
+        self.cancel = pipe.close
 
-    async def read(self) -> Step:
+    async def deliver(self, take: Callable[[Step], bool | None]) -> None:
+        """It also returns once `take` returns true."""
+
+        def take_message(message: bytes) -> bool | None:
+            step = Step.FromString(message)
+            if step.HasField("ended"):
+                raise WorkerError.from_number(step.ended.code, step.ended.message)
+            return take(step)
+
         try:
-            step = Step.FromString(await self._pipe.read())
+            await self._pipe.deliver(take_message)
         except OSError as error:
             raise WorkerError(grpc.StatusCode.UNAVAILABLE, f"The link broke: {error}") from None
-        if step.HasField("ended"):
-            raise WorkerError.from_number(step.ended.code, step.ended.message)
-        return step
-
-    __anext__ = read
-
-    def __aiter__(self) -> AsyncIterator[Step]:
-        return self
 
     async def write(self, commands: Commands) -> None:
         with suppress(OSError):
@@ -55,7 +68,7 @@ async def connect(address: str, pipe_port: int, link_tls: str | None, link: Link
     if pipe_port and (pipe := await _dial(address.rpartition(":")[0].strip("[]"), pipe_port, link_tls)):
         piped = _Piped(pipe)
         try:
-            await piped.read()
+            await piped.deliver(lambda _: True)
         except BaseException:
             pipe.close()
             raise
@@ -64,7 +77,7 @@ async def connect(address: str, pipe_port: int, link_tls: str | None, link: Link
     await call.initial_metadata()
     if call.done():
         raise WorkerError(await call.code(), await call.details())
-    return call
+    return _OverGrpc(call)
 
 
 async def _dial(host: str, port: int, link_tls: str | None) -> Pipe | None:

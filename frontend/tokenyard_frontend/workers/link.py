@@ -138,8 +138,7 @@ class Link:
         """Returns or raises when the call ends."""
         sender = asyncio.create_task(self._send())
         try:
-            async for step in self._call:
-                self._deliver(step)
+            await self._call.deliver(self._deliver)
         finally:
             sender.cancel()
             self._call.cancel()

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -12,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from tokenyard_api.connections import SERVER_OPTIONS
 from tokenyard_api.failures import EngineFailure
-from tokenyard_api.pipes import address_beside, socket_path
+from tokenyard_api.pipes import Pipe, address_beside, socket_path
 from tokenyard_api.stubs import control_pb2_grpc, inference_pb2_grpc, link_pb2_grpc
 from tokenyard_worker.server.control import ControlService
 from tokenyard_worker.server.engine import Engine
@@ -39,8 +40,12 @@ async def serve(address: str, start: Starter) -> None:
     server = _server(host, statuses)
     server.add_insecure_port(address)
     await server.start()
-    piped = LinkService(host).connect_pipe
-    pipes = await asyncio.start_unix_server(piped, socket_path(host.pipe)) if host.pipe else None
+    piped = partial(Pipe, LinkService(host).connect_pipe)
+    pipes = (
+        await asyncio.get_running_loop().create_unix_server(piped, socket_path(host.pipe))
+        if host.pipe
+        else None
+    )
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, host.stopping.set)
 

@@ -257,8 +257,8 @@ class LinkService(LinkServicer):
             await context.send_initial_metadata(())
             await Call(engine).run(commands, context.write)
 
-    async def connect_pipe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(pipe := Pipe(reader, writer)), suppress(OSError, WorkerError, asyncio.CancelledError):
+    async def connect_pipe(self, pipe: Pipe) -> None:
+        with closing(pipe), suppress(OSError, WorkerError, asyncio.CancelledError):
             if engine := self._host.engine:
                 commands = (pb.Commands.FromString(message) async for message in pipe)
                 await Call(engine).run(commands, lambda step: pipe.write(step.SerializeToString()))

@@ -28,6 +28,7 @@ from tokenyard_worker.sidecar.engine import (
     failed_output,
     unavailable,
 )
+from tokenyard_worker.sidecar.relay import PipedConnection
 from tokenyard_worker.sidecar.worker import Worker, phase_name
 
 Context = ServicerContext[Any, Any]
@@ -54,7 +55,8 @@ async def serve_link(worker: Worker) -> grpc.aio.Server:
 
 async def serve_pipe(worker: Worker) -> asyncio.Server:
     options = worker.options
-    server = await asyncio.start_server(_Link(worker).connect_pipe, options.host, options.pipe_port)
+    piped = partial(Pipe, _Link(worker).connect_pipe)
+    server = await asyncio.get_running_loop().create_server(piped, options.host, options.pipe_port)
     worker.pipe_port = server.sockets[0].getsockname()[1]
     return server
 
@@ -102,18 +104,22 @@ class _Link(grpc.GenericRpcHandler):
         async with self._admitted(context.abort):
             await self._relay(commands, partial(context.send_initial_metadata, ()), context.write)
 
-    async def connect_pipe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def connect_pipe(self, pipe: Pipe) -> None:
         async def abort(code: grpc.StatusCode, message: str) -> None:
             await pipe.write(Step(ended=Error(code=code.value[0], message=message)).SerializeToString())
 
-        with closing(pipe := Pipe(reader, writer)), suppress(OSError, DecodeError, asyncio.CancelledError):
+        with closing(pipe), suppress(OSError, DecodeError, asyncio.CancelledError):
             await pipe.answer(self._worker.options.link_tls)
             async with self._admitted(abort):
                 commands = (Commands.FromString(message) async for message in pipe)
-                await self._relay(commands, partial(pipe.write, b""), pipe.write)
+                await self._relay(commands, partial(pipe.write, b""), pipe.write, pipe)
 
     async def _relay(
-        self, commands: AsyncIterator[Commands], accept: Callable[[], Awaitable[None]], write: Write
+        self,
+        commands: AsyncIterator[Commands],
+        accept: Callable[[], Awaitable[None]],
+        write: Write,
+        pipe: Pipe | None = None,
     ) -> None:
         with closing(self._worker.engine.connect()) as connection, metrics.LINKS.track_inprogress():
             await self._until_handover(connection.accepted())
@@ -121,7 +127,7 @@ class _Link(grpc.GenericRpcHandler):
             await accept()
             with closing(_StreamRelay(self._worker, connection, write)) as relay:
                 await self._until_handover(
-                    relay.pass_commands(commands), relay.pass_steps(), relay.pass_grants()
+                    relay.pass_commands(commands), relay.pass_steps(pipe), relay.pass_grants()
                 )
 
     async def _call(self, method: str, request: bytes, context: Context) -> None:
@@ -179,9 +185,24 @@ class _StreamRelay:
         # Refusals and grants are written between the engine's steps, and gRPC allows one write at a time.
         self._writing = asyncio.Lock()
 
-    async def pass_steps(self) -> None:
+    async def pass_steps(self, pipe: Pipe | None) -> None:
+        """`pipe` is the frontend's, if it has come by one."""
+        connection = self._connection
+        while pipe and isinstance(connection, PipedConnection):
+            await connection.deliver(partial(self._send_now, pipe))
+            await pipe.drain()
         while True:
-            await self._write(await self._connection.receive())
+            await self._write(await connection.receive())
+
+    def _send_now(self, pipe: Pipe, step: bytes) -> bool:
+        """Returns whether the frontend has fallen behind."""
+        try:
+            is_full = pipe.send(step)
+        except OSError:
+            return True  # `pass_commands` ends the call
+        self._worker.messages += 1
+        metrics.STEPS.inc()
+        return is_full
 
     async def pass_grants(self) -> None:
         while await self._grant_changed.wait():

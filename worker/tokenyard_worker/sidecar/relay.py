@@ -8,7 +8,7 @@ from grpc.aio import AioRpcError, Channel, StreamStreamMultiCallable, UnaryStrea
 
 from tokenyard_api.connections import ATTEMPT_TIMEOUT, ChannelPool
 from tokenyard_api.forwarding import METRICS
-from tokenyard_api.pipes import Pipe
+from tokenyard_api.pipes import Pipe, Taker
 from tokenyard_api.stubs.control_pb2 import GetServerInfoRequest, ServerInfo
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
 from tokenyard_api.stubs.link_pb2 import Activity, ActivityRequest, Commands, HttpRequest
@@ -61,6 +61,14 @@ class PipedConnection:
         assert self._pipe
         try:
             return await self._pipe.read()
+        except OSError as error:
+            raise engine_lost(f"The engine has stopped: {error}") from None
+
+    async def deliver(self, take: Taker) -> None:
+        """In place of `receive`, as `Pipe.deliver` does."""
+        assert self._pipe
+        try:
+            await self._pipe.deliver(take)
         except OSError as error:
             raise engine_lost(f"The engine has stopped: {error}") from None
 
