@@ -38,3 +38,18 @@ def keys(tokens: bytes, key: int, depth: int = 0) -> list[int]:
         found.append(key := crc32(tokens[start:end], key))
         start = end
     return found
+
+
+def some_keys(tokens: bytes, key: int) -> list[tuple[int, int]]:
+    """The lengths and keys of a prompt's prefixes: all near its start and its end, and ever fewer between.
+
+    A hit mostly ends with a system prompt or with the last turn. Any other seems at most an eighth shorter.
+    """
+    view, size = memoryview(tokens), STRIDE * TOKEN_BYTES
+    found, done, strides = [], 0, len(tokens) // size
+    while done < strides:
+        end = done + 1 + min(done, strides - done) // 8
+        key = crc32(view[done * size : end * size], key)
+        found.append((end * STRIDE, key))
+        done = end
+    return found

@@ -1,15 +1,19 @@
 """Cached prefixes against load."""
 
 import asyncio
+import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.engines import launch_mock
 from tests.support.processes import eventually, free_port
+from tokenyard_api import prefixes
 from tokenyard_api.stubs.link_pb2 import CacheChange
 from tokenyard_frontend.pools import prefix_index, routing
 from tokenyard_frontend.pools.tickets import Ticket, next_order
@@ -104,18 +108,28 @@ def test_a_prompt_counts_against_its_worker_until_its_first_token(yard):
         assert quick.activity().running == 4
 
 
+@given(st.integers(0, 70_000), st.floats(0, 1))
+def test_a_hit_is_found_to_within_an_eighth_of_its_distance_from_either_end(length, share):
+    prompt, index = random.Random(0).randbytes(length * prefixes.TOKEN_BYTES), prefix_index.PrefixIndex()
+    stored = prefixes.keys(prompt[: int(length * share) * prefixes.TOKEN_BYTES], 7)
+    index.apply(1, CacheChange(stored=stored))
+    cached = len(stored) * prefixes.STRIDE
+    found = sum(tokens for tokens, _ in index.hits(prefixes.some_keys(prompt, 7)))
+    assert 0 <= cached - found <= min(cached / 8, (length - cached) / 7)
+
+
 async def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):
     monkeypatch.setattr(prefix_index, "MOST_KEYS", 3)
     index = prefix_index.PrefixIndex()
     one, other = index.join(), index.join()
     index.apply(one, CacheChange(stored=[10, 11, 12, 13]))
     index.apply(other, CacheChange(stored=[10, 20]))
-    assert index.hits([10, 11, 12, 13]) == [(192, one), (64, other)]
+    assert index.hits([(64, 10), (128, 11), (192, 12), (256, 13)]) == [(192, one), (64, other)]
     index.leave(one)
     assert index.join() != one
     while len(index) > 1:
         await asyncio.sleep(0)
-    assert index.hits([10, 11, 12]) == [(64, other)]
+    assert index.hits([(64, 10), (128, 11), (192, 12)]) == [(64, other)]
 
 
 def test_frontends_agree_on_where_a_prefix_is_also_after_its_engine_restarts(yard):

@@ -1,5 +1,6 @@
 """A body's bytes as a JSON object, within the limits on its values, its nesting and its lists."""
 
+import re
 import sys
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -19,6 +20,8 @@ _VALUE_BYTES = 48
 _SLICE_BYTES = 2**18
 # Below this size, counting would cost more than it could find.
 _SMALL_BYTES = 2**12
+_ESCAPED = re.compile(rb'\\[\\"]')
+_SPARSE_ESCAPES = 20
 
 
 def parse(
@@ -64,7 +67,10 @@ def _outside_strings(raw: bytes) -> Iterator[tuple[int, bytes]]:
     inside, escape = False, b""
     for start in range(0, len(raw), _SLICE_BYTES):
         text = escape + raw[start : start + _SLICE_BYTES]
-        if b"\\" in text:
+        # Two calls of `replace` take longer for prose, and less time where escapes are close together.
+        if text.count(b"\\") < len(text) // _SPARSE_ESCAPES:
+            text = _ESCAPED.sub(b"", text)
+        else:
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if text.endswith(b"\\") else b""
         pieces = text.split(b'"')

@@ -92,7 +92,7 @@ class Generation:
         if not index:
             return []
         root = prefixes.root(self._template.start.request.kv.cache_salt, adapter_id(fingerprint))
-        return index.hits(prefixes.keys(self._prompt, root))
+        return index.hits(prefixes.some_keys(self._prompt, root))
 
     async def _prefill(self, lease: Lease, fleet: Fleet) -> prefill.Blocks[Struct] | None:
         start = self._template.start

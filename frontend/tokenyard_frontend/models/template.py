@@ -17,6 +17,7 @@ from tokenyard_frontend.models.conversation import Message, without_developer_ro
 # Marks the end of a message that the model should continue. Templates that trim text drop its space.
 _CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset(("index", "index0", "first", "last"))
 # Of these types, the sandbox hides only the attributes that begin with an underscore.
 _WITHOUT_SECRETS = frozenset((str, LoopContext, Namespace))
 
@@ -55,6 +56,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Jinja would first look for `message.role` as an attribute, and catch the exception.
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tokenyard_api.errors import WorkerError
-from tokenyard_api.prefixes import STRIDE
 from tokenyard_api.stubs.link_pb2 import CacheChange
 from tokenyard_frontend.workers.link import Link
 from tokenyard_frontend.workers.worker import Worker
@@ -38,16 +37,15 @@ class PrefixIndex:
     def __len__(self) -> int:
         return len(self._holders)
 
-    def hits(self, keys: Sequence[int]) -> list[Hit]:
-        """Each worker's longest, longest first. An engine drops the end of a prefix before its start."""
+    def hits(self, keys: Sequence[tuple[int, int]]) -> list[Hit]:
+        """Each worker's longest, longest first, of the prefixes that have these lengths and keys."""
         hits = []
         seen = 0
-        depth = len(keys)
-        for holders in map(self._holders.get, reversed(keys)):
-            if holders and (new := holders & ~seen):
-                hits.append((depth * STRIDE, new))
+        # An engine drops the end of a prefix before its start.
+        for length, key in reversed(keys):
+            if new := self._holders.get(key, 0) & ~seen:
+                hits.append((length, new))
                 seen |= new
-            depth -= 1
         return hits
 
     def join(self) -> int:
