@@ -10,6 +10,7 @@ import uvloop
 from tokenyard_api import cpu, logs
 from tokenyard_api.failures import EngineFailure, explain
 from tokenyard_api.options import BridgeOptions
+from tokenyard_worker.bridge.forks import START_METHOD
 from tokenyard_worker.bridge.log_tail import LogTail
 from tokenyard_worker.bridge.startup import preflight, start
 from tokenyard_worker.server.lifecycle import announce, serve
@@ -17,10 +18,10 @@ from tokenyard_worker.server.lifecycle import announce, serve
 
 def set_environment(options: BridgeOptions) -> None:
     """vLLM reads these as it is imported."""
-    # The processes that try grammars are forked, and make no calls. gRPC's own handling of that would hang.
+    # The processes that are forked from this one make no calls. gRPC's own handling of forks would hang.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    # An engine core cannot be forked from a process that runs gRPC.
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    # A copy of a process that runs gRPC needs the care that `forks` takes.
+    os.environ[START_METHOD] = "spawn"
     # vLLM would hand out a large step in pieces, and each would be a message.
     os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
     if options.preflight and not cpu.is_on():

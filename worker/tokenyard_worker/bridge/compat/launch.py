@@ -1,16 +1,19 @@
 """The steps of a start that need vLLM, after its flags are parsed. They block."""
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import zmq
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokenyard_worker.bridge.compat.config import Flags, engine_config
 from tokenyard_worker.bridge.compat.load import LoadMeter
+from tokenyard_worker.bridge.forks import fork_wanted, forking
 from tokenyard_worker.identity import Identity
 
 
@@ -48,13 +51,18 @@ class Launcher:
     def launch(self, identity: Identity, commit: str, scratch: Path) -> Launched:
         args = self._args
         meter = LoadMeter()
-        llm = AsyncLLM.from_vllm_config(
-            self._config,
-            usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[meter.logger_for],
-            enable_log_requests=args.enable_log_requests,
-            aggregate_engine_logging=args.aggregate_engine_logging,
-            disable_log_stats=args.disable_log_stats,
-        )
+        # Copying a long prompt costs less than waking the thread that would learn when ZMQ is done with it.
+        zmq.COPY_THRESHOLD = 2**20
+        # An engine core sends its spans over gRPC.
+        forks = fork_wanted() and not args.otlp_traces_endpoint
+        with forking() if forks else nullcontext():
+            llm = AsyncLLM.from_vllm_config(
+                self._config,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                stat_loggers=[meter.logger_for],
+                enable_log_requests=args.enable_log_requests,
+                aggregate_engine_logging=args.aggregate_engine_logging,
+                disable_log_stats=args.disable_log_stats,
+            )
         meter.watch(llm)
         return Launched(llm=llm, args=args, meter=meter, identity=identity, commit=commit, scratch=scratch)
