@@ -321,6 +321,26 @@ async def test_most_tokens_need_no_step_of_the_parser(script, parsers, call, mon
     assert len(steps) < len(answer.tokens) / 15
 
 
+@pytest.mark.parametrize("reasoning", ["qwen3", "deepseek_r1"])
+@pytest.mark.parametrize("marker", ["<think>", "</think>", "</think><|im_start|>", ""])
+@pytest.mark.parametrize("after", [0, 2000])
+async def test_the_prompt_opens_or_closes_the_reasoning_however_long_ago(script, reasoning, marker, after):
+    answer = script("a b</think>c d", ("hermes", reasoning))
+    prompt = answer.tokenizer.encode(f"{' before' * 500}{marker}{' after' * after}")
+    answer.job.prompt = prefixes.viewed(prefixes.packed(prompt))
+    seen = []
+    for chats in (answer.chats(shortcuts=False), answer.chats()):
+        gate = (await chats.prepare(answer.job)).arguments["reasoning_ended"]
+        seen.append(
+            (
+                gate,
+                outcome(await answer.play(chats=chats)),
+                outcome(await answer.play(chats=chats, whole=True)),
+            )
+        )
+    assert seen[0] == seen[1]
+
+
 async def test_a_parser_that_is_not_known_sees_every_token(script):
     answer = script("[note(text='and so on')]", ("pythonic", None))
     assert outcome(await answer.play(texts=True)) == ("", "", ["and so on"], "tool_calls")

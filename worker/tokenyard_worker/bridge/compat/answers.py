@@ -23,14 +23,12 @@ from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from tokenyard_worker.bridge.compat.chat import ChatRequest
-from tokenyard_worker.bridge.compat.shortcuts import Run, Shortcuts
+from tokenyard_worker.bridge.compat.shortcuts import PROMPT_TAIL, Run, Shortcuts, prompt_for
 
 ARGUMENT_BATCH = 16
 # A replay lets other work run after this much CPU time. It looks at the clock after so many tokens.
 _REPLAY_SECONDS = 0.001
 _REPLAY_TOKENS = 8
-# The detokenizer looks at no more of a prompt.
-_PROMPT_TAIL = 260
 
 SendText = Callable[[int, str, bool], None]
 
@@ -57,22 +55,31 @@ def _discard(token: int, text: str, reasoning: bool) -> None:
 class Answer:
     """A whole answer, which is parsed at its end."""
 
-    def __init__(self, chat: ChatRequest, prompt: list[int], params: Any) -> None:
+    def __init__(self, chat: ChatRequest, prompt: Sequence[int], params: Any) -> None:
         self.parser = chat.new_parser()
         self._chat = chat
-        self._prompt = prompt
+        self._prompt = prompt_for(self.parser, prompt) if chat.has_shortcuts else list(prompt)
         self._tool_options = {
             "enable_auto_tools": chat.renderer.enable_auto_tools,
             "parser_cls": chat.renderer.parser,
         }
         request = SimpleNamespace(
-            request_id="", sampling_params=params, prompt_token_ids=prompt[-_PROMPT_TAIL:], prompt_embeds=None
+            request_id="",
+            sampling_params=params,
+            prompt_token_ids=list(prompt[-PROMPT_TAIL:]),
+            prompt_embeds=None,
         )
         self._detokenizer = IncrementalDetokenizer.from_new_request(chat.renderer.renderer.tokenizer, request)
 
     @property
     def length(self) -> int:
         return int(self._detokenizer.num_output_tokens())
+
+    def reasoning_gate(self) -> dict[str, Any]:
+        """Call it before the first token."""
+        # The question might leave traces in a parser that is not known.
+        asked = self.parser if self._chat.has_shortcuts else self._chat.new_parser()
+        return self._chat.reasoning_gate(asked, self._prompt)
 
     async def replay(self, sent: Sequence[int]) -> None:
         pause_at = thread_time() + _REPLAY_SECONDS
@@ -124,10 +131,10 @@ class Answer:
 class StreamedAnswer(Answer):
     """An answer in deltas."""
 
-    def __init__(self, chat: ChatRequest, prompt: list[int], params: Any, has_shortcuts: bool) -> None:
+    def __init__(self, chat: ChatRequest, prompt: Sequence[int], params: Any) -> None:
         super().__init__(chat, prompt, params)
         self._deltas = ChatStreamProcessor(chat.request, self.parser, **self._tool_options)
-        self._shortcuts = Shortcuts(self.parser) if has_shortcuts else None
+        self._shortcuts = Shortcuts(self.parser) if chat.has_shortcuts else None
         # Takes a token whose delta is nothing but text. Without it, each token is a `Parsed` of its own.
         self.send_text: SendText | None = None
         self._run: Run | None = None

@@ -1,15 +1,12 @@
 """A chat's request, as vLLM's tool and reasoning parsers want it and after they have adjusted it."""
 
-from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
 from cachetools import LRUCache
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.v1.token_buffer import TokenBuffer
 
 from tokenyard_worker.bridge.compat.errors import checked
-from tokenyard_worker.bridge.compat.packed_ids import packed_ids
 from tokenyard_worker.bridge.compat.shortcuts import has_shortcuts
 from tokenyard_worker.server.engine import Job
 from tokenyard_worker.server.jobs import json_object
@@ -23,7 +20,8 @@ _MOST_BYTES = 2**18
 class ChatRequest:
     """It has no messages and no prompt, so all the turns of a chat can share it."""
 
-    def __init__(self, renderer: Any, request: Any, size: int) -> None:
+    def __init__(self, renderer: Any, request: Any, size: int, has_shortcuts: bool) -> None:
+        self.has_shortcuts = has_shortcuts
         self.renderer = renderer
         self.request = request
         self.size = size
@@ -66,7 +64,7 @@ class ChatRequests:
 
     def __init__(self, renderer: Any, take_shortcuts: bool) -> None:
         self._renderer = renderer
-        # Such parsers only read a request, adjust it whatever the prompt is, and take a prompt as an array.
+        # Such parsers only read a request, and adjust it whatever the prompt is.
         self.has_shortcuts = take_shortcuts and has_shortcuts(renderer.parser)
         self._known: LRUCache[bytes, ChatRequest] = LRUCache(
             _REMEMBERED_BYTES, lambda chat: max(chat.size, _LEAST_BYTES)
@@ -93,9 +91,4 @@ class ChatRequests:
         body = {"messages": []} | json_object(job.chat_request, "chat_request") | rendered
         request = ChatCompletionRequest.model_validate(body)
         checked(await self._renderer.render_chat(request))
-        return ChatRequest(self._renderer, request, len(job.chat_request))
-
-    def for_parser(self, prompt: Sequence[int]) -> list[int]:
-        if self.has_shortcuts and isinstance(prompt, memoryview):
-            return TokenBuffer(packed_ids(prompt))  # type: ignore[no-any-return]
-        return list(prompt)
+        return ChatRequest(self._renderer, request, len(job.chat_request), self.has_shortcuts)

@@ -34,7 +34,7 @@ class OutputAdapter:
         if self.done:
             return
         if isinstance(output, Exception):
-            self.done = True
+            self._end()
             self.sink.fail(from_exception(output))
             return
         try:
@@ -50,6 +50,11 @@ class OutputAdapter:
                 self.put(await collector.get())
             except Exception as error:
                 self.put(error)
+
+    def _end(self) -> None:
+        self.done = True
+        # It may be this adapter's own method, and the job's prompt should not wait for the garbage collector.
+        self.take_token = None
 
     def _deliver(self, output: Any) -> None:
         (completion,) = output.outputs
@@ -89,7 +94,7 @@ class OutputAdapter:
             response.prompt_info.num_prompt_tokens = len(self._job.prompt)
             _add_logprobs(response.prompt_info, output.prompt_logprobs[: len(self._job.prompt)])
         if ending:
-            self.done = True
+            self._end()
             sequence.finish_info.CopyFrom(self._finish_info(output, ending))
             sequence.sampling_mask.extend(pb.TokenIds(ids=row) for row in self._sampling_mask)
         return response
@@ -149,7 +154,7 @@ class ParsingAdapter(OutputAdapter):
         self._latest = output
         if self.take_token:
             for token in tokens[:-1] if ending else tokens:
-                self.take_token(token)
+                self._take_token(token)
             if ending and not self.done:
                 self._respond(self._answer.take_last(tokens[-1:], ending), engine_goes_on=False)
         else:

@@ -64,15 +64,9 @@ class Chats:
 
     def _start(self, job: Job, chat: ChatRequest) -> Prepared:
         params = self._make_params(job, chat.sampling())
-        prompt = self._requests.for_parser(job.prompt)
-        if job.final_only:
-            answer = Answer(chat, prompt, params)
-        else:
-            answer = StreamedAnswer(chat, prompt, params, self._requests.has_shortcuts)
+        answer = (Answer if job.final_only else StreamedAnswer)(chat, job.prompt, params)
         # The answer sees each token, and matches the stop strings itself.
         if job.progress or not job.final_only:
             params.stop = []
             params.detokenize = False
-        # The question might leave traces in a parser that is not known.
-        asked = answer.parser if self._requests.has_shortcuts else chat.new_parser()
-        return Prepared(params, request_arguments(job) | chat.reasoning_gate(asked, prompt), answer)
+        return Prepared(params, request_arguments(job) | answer.reasoning_gate(), answer)

@@ -9,6 +9,7 @@ call, it makes the same of a run of inert tokens as it does of each in turn.
 Any other parser sees every token. So does every parser with TOKENYARD_OUTPUT_TAP=0.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cache
 from typing import Any
@@ -19,12 +20,18 @@ from vllm.parser.engine.parser_engine import ParserEngine
 from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParser
 from vllm.tool_parsers.hermes_tool_parser import Hermes2ProToolParser
+from vllm.v1.token_buffer import TokenBuffer
 
-# A subclass with its own version of one of these may treat any text specially.
+from tokenyard_worker.bridge.compat.packed_ids import packed_ids
+
+# vLLM's detokenizer looks at no more of a prompt.
+PROMPT_TAIL = 260
+# A subclass with its own version of one of these may treat any text, or any part of a prompt, specially.
 _STREAMING = (
     *("parse_delta", "extract_reasoning_streaming", "extract_tool_calls_streaming", "initialize_streaming"),
     *("_extract_tool_calls_streaming", "_preprocess_feed", "_feed", "_events_to_delta"),
     *("_strip_trailing_reasoning", "_streaming_engine_cls", "set_prompt_token_ids"),
+    *("is_reasoning_end", "adjust_initial_state_from_prompt"),
 )
 
 
@@ -58,6 +65,23 @@ def _streams_like(parser_class: type, base: type) -> bool:
         and parser_class.__module__.startswith("vllm.")
         and all(getattr(parser_class, name, None) is getattr(base, name, None) for name in _STREAMING)
     )
+
+
+def prompt_for(parser: Any, prompt: Sequence[int]) -> list[int]:
+    """A parser that `has_shortcuts` looks only for the last token that opens or ends reasoning."""
+    reasoning = parser.reasoning_parser
+    tail = list(prompt[-PROMPT_TAIL:])
+    if reasoning is None:
+        return tail
+    if isinstance(reasoning, DeepSeekR1ReasoningParser):
+        deciding = {reasoning.start_token_id, reasoning.end_token_id}
+    else:
+        deciding = reasoning._parser_engine._reasoning_boundary_token_ids
+    if not deciding.isdisjoint(tail):
+        return tail
+    # vLLM searches this without making an object of each id.
+    whole: list[int] = TokenBuffer(packed_ids(prompt) if isinstance(prompt, memoryview) else prompt)
+    return whole
 
 
 class Shortcuts:
