@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.serving import contestants, network
 from benchmarks.serving.figures import WARM_UP, run_load
 from benchmarks.serving.load import Load
-from benchmarks.serving.model import copy_model, download, load_words
+from benchmarks.serving.model import Script, copy_model, download
 from benchmarks.serving.processes import Stack
 from benchmarks.serving.report import table
 
@@ -24,11 +24,11 @@ COSTS = ("CPU per token, µs", "Memory per stream, KiB", "Of that, added by the 
 def measure(stack: Stack, model: Path, workers: int, load: Load) -> tuple[float, float, float]:
     """The three COSTS. Frontend and sidecar are new for each load."""
     contestants.start_data_plane(stack, model, "bridge", [], workers, routed=workers == 1)()
-    index = {word: number for number, word in enumerate(load_words(model))}
-    run_load(stack, WARM_UP._replace(streams=2, requests=4), index, "warm-up")
+    script = Script(model)
+    run_load(stack, WARM_UP._replace(streams=2, requests=4), script, "warm-up")
     stack.forget_peaks()
     idle = stack.peak_mebibytes("frontend", "sidecar")
-    run = run_load(stack, load, index, str(load))
+    run = run_load(stack, load, script, str(load.requests))
     tokens = load.requests * max(load.prompt, load.tokens)
     sizes = (size * 1024 / load.streams for size in (run.peak_mebibytes, run.peak_mebibytes - idle))
     return sum(run.cpu_seconds.values()) * 1e6 / tokens, next(sizes), next(sizes)

@@ -7,13 +7,21 @@ import random
 import struct
 import time
 import zlib
+from array import array
 from typing import Any
 
 from benchmarks.serving import engine_core
-from benchmarks.serving.engine_core import QUEUED, SCHEDULED, Request, prefill_stats, scheduler_stats
+from benchmarks.serving.engine_core import (
+    FINISH_STOP,
+    QUEUED,
+    SCHEDULED,
+    Request,
+    prefill_stats,
+    scheduler_stats,
+)
+from benchmarks.serving.prefix_cache import Chain
 
 DIMENSIONS = 384
-FINISH_STOP = 0
 # Numbers that take as many digits as a real model's.
 _REST = b"".join(struct.pack("<f", random.Random(n).gauss(0, 0.05)) for n in range(1, DIMENSIONS))
 
@@ -25,12 +33,12 @@ class FakePoolingCore(engine_core.FakeEngineCore):
         _dtype, (length,), data = message[1]
         # A large array follows the message, in a frame of its own.
         ids = buffers[data - 1] if isinstance(data, int) else data.data
-        return Request(length, 1, time.monotonic(), word=zlib.crc32(ids) % 2**24)
+        return Request(length, 0, 1, time.monotonic(), Chain(array("I"), last=zlib.crc32(ids) % 2**24))
 
     def step(self) -> None:
         outputs, vectors = [], []
         for request_id, request in self.running.items():
-            vectors.append(struct.pack("<f", request.word) + _REST)
+            vectors.append(struct.pack("<f", request.chain.last) + _REST)
             tensor = ["float32", [DIMENSIONS], len(vectors)]
             events = [{"type": kind, "timestamp": request.arrived} for kind in (QUEUED, SCHEDULED)]
             output: list[Any] = [request_id, [], None, None, tensor, FINISH_STOP, None, events]

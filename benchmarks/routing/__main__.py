@@ -1,20 +1,10 @@
-"""Chats on mock workers: routed by two frontends, sent round robin, and on one cache of the same size."""
+"""Agents' sessions on mock workers, beside one ideal cache, and what choosing a worker costs."""
 
-from benchmarks.routing import chats, cost
+from benchmarks.routing import cost, sessions
 from benchmarks.serving.report import table
 
 if __name__ == "__main__":
-    rows = [
-        [start, name, *chats.measure(name, stagger).cells()]
-        for start, stagger in chats.STARTS.items()
-        for name in chats.SETUPS
-    ]
-    header = [
-        "Start",
-        "Setup",
-        "Prefix hit rate",
-        "Busiest worker, of the mean",
-        "First token: mean, median, ms",
-    ]
-    print(table(header, rows), end="\n\n")
+    rows = [[f"`{route}`", *sessions.measure(route).cells()] for route in sessions.ROUTES]
+    header = ["Route", "Hit rate", "One ideal cache's", "Share of that", "Busiest worker, of the mean"]
+    print(table([*header, "First token: mean, median, ms"], rows), end="\n\n")
     print(table(["Prompt tokens", "Choosing among 100 workers, µs", "Sidecar's KV events, µs"], cost.rows()))

@@ -17,13 +17,12 @@ from tokenyard_frontend.workers.link import Journal
 from tokenyard_worker.sidecar.cache.events import decode_batch
 from tokenyard_worker.sidecar.cache.mirror import Mirror
 
-WORKERS, REQUESTS, BLOCK = 100, 2000, 16
+WORKERS, REQUESTS, BLOCK = 100, 200, 16
 
 
 def rows() -> list[list[str]]:
     chance, result = random.Random(0), []
-    # The second is the mean of the chats.
-    for length in (1000, 3150):
+    for length in (1000, 30_000):
         shared = chance.choices(range(50_000), k=length // 3)
         prompts = [shared + chance.choices(range(50_000), k=length - len(shared)) for _ in range(REQUESTS)]
         choosing = asyncio.run(_choosing(prompts, chance))

@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.serving.processes import Stack
+from benchmarks.serving.processes import Stack, numbered
 
 VERSION = "1.6.1"
 _ENVIRONMENT = Path(
@@ -30,10 +31,9 @@ _SETTINGS = {
     # A slow machine should give slow figures, and no timeouts.
     "DYN_TCP_REQUEST_TIMEOUT": "120",
     "DYN_TCP_CONNECT_TIMEOUT": "120",
-    # Its cheapest known settings.
+    # Otherwise it runs at its defaults, with its tokenizer's cache. This is the fastest of its tokenizers.
     "DYN_LOG": "warn",
-    "DYN_TOKENIZER": "fastokens",
-    "DYN_TOKENIZER_CACHE": "0",
+    "DYN_TOKENIZER": os.environ.get("DYN_TOKENIZER", "fastokens"),
 }
 
 
@@ -48,10 +48,14 @@ def install() -> None:
     done.touch()
 
 
-def start(stack: Stack, engine: str, *frontend_flags: str) -> None:
-    """Only inside a network namespace. `engine` is the address of a server of vLLM's protocol."""
+def start(
+    stack: Stack, *engines: str, frontend_flags: Sequence[str] = (), sidecar_flags: Sequence[str] = ()
+) -> None:
+    """Only inside a network namespace. Each of `engines` is the address of a server of vLLM's protocol."""
     env = _SETTINGS | {"DYN_FILE_KV": tempfile.mkdtemp(prefix="discovery-", dir=stack.logs)}
-    sidecar = [_PYTHON, "-m", "dynamo.vllm.sidecar", "--grpc-endpoint", engine]
-    stack.start("sidecar", sidecar, env | {"DYN_SYSTEM_PORT": "0"})
-    frontend = [_PYTHON, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", str(stack.port)]
-    stack.start("frontend", [*frontend, *frontend_flags], env)
+    for number, engine in enumerate(engines):
+        sidecar = [_PYTHON, "-m", "dynamo.vllm.sidecar", "--grpc-endpoint", engine, *sidecar_flags]
+        stack.start(numbered("sidecar", number), sidecar, env | {"DYN_SYSTEM_PORT": "0"})
+    for number, port in enumerate(stack.ports):
+        frontend = [_PYTHON, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", str(port)]
+        stack.start(numbered("frontend", number), [*frontend, *frontend_flags], env)

@@ -3,18 +3,27 @@
 import asyncio
 import json
 import random
+import re
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import accumulate, cycle, pairwise
+from statistics import median
+from typing import Any, NamedTuple
 
 import aiohttp
 
-from benchmarks.serving.model import SERVED_NAME, TICK
+from benchmarks.serving.dialects import CHAT, Conversation, Dialect, Json, Turn
+from benchmarks.serving.model import ARGUMENT, CALLED_TOOL, STEP_MS, TICK, Script
 
 _STAGGER = 0.002  # seconds between the starts of two streams
 _TIMEOUT = 600
+TOOLS = 12
+# In words. With the template's own tokens, a turn has TURN_TOKENS.
+_TURN = (100, 30, 50, 775)
+TURN_TOKENS = 1000
+_TOOL_TOKENS = 200
 
 
 class Load(NamedTuple):
@@ -26,6 +35,9 @@ class Load(NamedTuple):
     step_ms: int | None = None
     # A machine's speed drifts within seconds. So a short load is run more often than the others.
     repeats: int = 1
+    dialect: Dialect = CHAT
+    # Whether the requests are the turns of one chat, which has `prompt` tokens before the first.
+    grows: bool = False
 
 
 class Timing(NamedTuple):
@@ -34,6 +46,7 @@ class Timing(NamedTuple):
     gaps: list[float]
     # When its first token came.
     began: float
+    prompt_tokens: int = 0
 
 
 class BadReplyError(Exception):
@@ -53,30 +66,49 @@ class Reply:
             yield from ((at, line[5:].strip()) for line in lines if line.startswith(b"data:"))
 
 
-def make_bodies(load: Load, words: list[str], rng: random.Random) -> list[bytes]:
-    """The prompts all differ, and have Zipf word frequencies."""
-    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
-    prompts = (" ".join(rng.choices(words, cum_weights=weights, k=load.prompt)) for _ in range(load.requests))
-    common = {
-        "model": SERVED_NAME,
-        "max_tokens": load.tokens,
-        "stop": ["\nUser:"],
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    } | ({"seed": load.step_ms} if load.step_ms else {})
-    return [json.dumps(common | {"messages": [{"role": "user", "content": p}]}).encode() for p in prompts]
+def make_bodies(load: Load, script: Script, rng: random.Random) -> list[bytes]:
+    """The prompts all differ, and have Zipf word frequencies. A chat that grows begins one turn earlier."""
+    weights = list(accumulate(1 / rank for rank in range(1, len(script.words) + 1)))
+
+    def words(count: int) -> str:
+        return " ".join(rng.choices(script.words, cum_weights=weights, k=count))
+
+    common = Conversation("")
+    if script.is_agent:
+        tools = tuple(_tool(number, words(40), [words(12) for _ in range(4)]) for number in range(TOOLS))
+        common = Conversation("", words(100), tools)
+    if load.grows:
+        before = (load.prompt - TOOLS * _TOOL_TOKENS) // TURN_TOKENS
+        turns = tuple(Turn(*map(words, _TURN)) for _ in range(before + load.requests))
+        common = common._replace(question=words(400))
+        chats = [common._replace(turns=turns[:count]) for count in range(before, len(turns) + 1)]
+    else:
+        chats = [common._replace(question=words(load.prompt)) for _ in range(load.requests)]
+    pace = {"seed": load.step_ms} if load.step_ms else {}
+    return [json.dumps(load.dialect.body(chat, load.tokens) | pace).encode() for chat in chats]
 
 
-async def drive(port: int, load: Load, bodies: list[bytes]) -> list[Reply]:
+def _tool(number: int, description: str, hints: list[str]) -> Json:
+    types = {ARGUMENT: "string", "path": "string", "limit": "integer", "force": "boolean"}
+    properties = {
+        name: {"type": kind, "description": hint}
+        for (name, kind), hint in zip(types.items(), hints, strict=True)
+    }
+    parameters = {"type": "object", "properties": properties, "required": [ARGUMENT]}
+    return {"name": f"tool_{number}", "description": description, "parameters": parameters}
+
+
+async def drive(ports: Sequence[int], load: Load, bodies: list[bytes]) -> list[Reply]:
     """Replies are parsed afterwards, so that the client takes little of the machine."""
-    url, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
+    urls = cycle(f"http://127.0.0.1:{port}{load.dialect.path}" for port in ports)
+    headers = {"Content-Type": "application/json"}
     queue, replies = iter(bodies), []
 
     async def stream(session: aiohttp.ClientSession, delay: float) -> None:
         await asyncio.sleep(delay)
         for body in queue:
             reply = Reply(time.monotonic())
-            async with session.post(url, data=body, headers=headers) as response:
+            async with session.post(next(urls), data=body, headers=headers) as response:
                 if not response.ok:
                     raise BadReplyError(f"{response.status}: {await response.text()}")
                 async for data in response.content.iter_any():
@@ -89,25 +121,58 @@ async def drive(port: int, load: Load, bodies: list[bytes]) -> list[Reply]:
     return replies
 
 
-def verify(reply: Reply, index: dict[str, int], tokens: int) -> Timing:
+def verify(reply: Reply, script: Script, load: Load) -> Timing:
     events = list(reply.events())
-    _require(events and events.pop()[1] == b"[DONE]", "no [DONE]")
-    text, times, reason, usage = "", [], None, None
+    _require(events and re.search(load.dialect.last, events[-1][1].decode()), "no last event")
+    got: defaultdict[str, list[Any]] = defaultdict(list)
+    times = []
     for at, payload in events:
-        chunk = json.loads(payload)
-        _require("error" not in chunk, str(chunk))
-        usage = chunk.get("usage") or usage
-        for choice in chunk.get("choices", ()):
-            reason = choice.get("finish_reason") or reason
-            if content := choice["delta"].get("content"):
-                text += content
-                times.append(at)
-    got = [index.get(word, -1) for word in text.split()]
-    _require(len(got) == tokens, f"{len(got)} of {tokens} tokens")
-    _require(got == [(got[0] + i) % len(index) for i in range(tokens)], "wrong text")
-    _require(reason == "length", f"finish reason {reason!r}")
-    _require(usage and usage["completion_tokens"] == tokens, f"usage {usage!r}")
-    return Timing(times[0] - reply.sent - got[0] * TICK, [b - a for a, b in pairwise(times)], times[0])
+        event = {} if payload == b"[DONE]" else json.loads(payload)
+        _require("error" not in event, str(event))
+        for kind, value in load.dialect.read(event):
+            if value:
+                got[kind].append(value)
+                times += [at] if kind in ("reasoning", "text") else []
+    calls = script.calls(load.tokens)
+    _require(got["name"] == [CALLED_TOOL] * calls, f"calls of {got['name']}")
+    texts = (
+        "".join(got["reasoning"]),
+        "".join(got["text"]),
+        _argument("".join(got["arguments"])) if calls else "",
+    )
+    counts = tuple(len(text.split()) for text in texts)
+    _require(counts == script.parts(load.tokens), f"{counts} of {script.parts(load.tokens)} words")
+    words = [script.index.get(word, -1) for text in texts for word in text.split()]
+    _require(words == [(words[0] + i) % len(script.index) for i in range(len(words))], "wrong text")
+    _require(got["finish"] == ["tool_calls" if calls else "length"], f"finish reason {got['finish']}")
+    _require(got["output_tokens"][-1:] == [load.tokens], f"usage {got['output_tokens']}")
+    gaps = [b - a for a, b in pairwise(times)]
+    return Timing(
+        times[0] - reply.sent - words[0] * TICK, gaps, times[0], max(got["prompt_tokens"], default=0)
+    )
+
+
+def _argument(arguments: str) -> str:
+    try:
+        return str(json.loads(arguments)[ARGUMENT])
+    except (ValueError, LookupError):
+        raise BadReplyError(f"the arguments {arguments!r}") from None
+
+
+def verify_growth(timings: list[Timing], load: Load) -> None:
+    """A server that left out the tools or the reasoning would be measured on shorter prompts."""
+    for turn, timing in enumerate(timings, 1):
+        wanted = load.prompt + turn * TURN_TOKENS
+        _require(
+            abs(timing.prompt_tokens - wanted) < wanted / 40,
+            f"{timing.prompt_tokens} of {wanted} prompt tokens",
+        )
+
+
+def verify_pace(timings: list[Timing]) -> None:
+    """Text that is held back and sent in batches costs less, and comes with no gaps within a batch."""
+    if gaps := [gap for timing in timings for gap in timing.gaps]:
+        _require(STEP_MS / 2 < median(gaps) * 1e3 < STEP_MS * 3 / 2, "text does not come with each step")
 
 
 def verify_overlap(timings: list[Timing]) -> None:

@@ -11,15 +11,21 @@ from typing import Self
 
 import psutil
 
-# Those whose cost counts.
+# Those whose cost counts. Where there are several, a process is named as in `sidecar.2`.
 ROLES = ("frontend", "sidecar", "engine")
 _STARTUP_TIMEOUT = 600
 
 
+def numbered(role: str, number: int) -> str:
+    return f"{role}.{number}" if number else role
+
+
 class Stack:
     def __init__(self, logs: Path, port: int) -> None:
-        """The API is on `port`, and the 19 ports after it are free for its parts."""
+        """The API is on `port`, and the ports after it are free for its parts."""
         self.logs, self.port = logs, port
+        # Of all its frontends.
+        self.ports = [port]
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         logs.mkdir(parents=True, exist_ok=True)
 
@@ -36,9 +42,9 @@ class Stack:
                 start_new_session=True,
             )
 
-    def wait_for(self, path: str, text: str, port: int | None = None) -> None:
+    def wait_for(self, path: str, text: str, port: int | None = None, times: int = 1) -> None:
         deadline = time.monotonic() + _STARTUP_TIMEOUT
-        while text not in get(port or self.port, path):
+        while get(port or self.port, path).count(text) < times:
             for role, process in self._processes.items():
                 if process.poll() is not None:
                     raise SystemExit(f"The {role} exited: see {self.logs / role}.log")
@@ -48,11 +54,12 @@ class Stack:
 
     def cpu_seconds(self) -> dict[str, float]:
         """User and system time by role, from each process's nanosecond CPU clock."""
-        return {
-            role: sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._tree(role))
-            for role in self._processes
-            if role in ROLES
-        }
+        seconds: dict[str, float] = {}
+        for name in self._processes:
+            if (role := name.partition(".")[0]) in ROLES:
+                spent = sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._tree(name))
+                seconds[role] = seconds.get(role, 0) + spent
+        return seconds
 
     def peak_mebibytes(self, *roles: str) -> float:
         trees = (self._tree(role) for role in roles if role in self._processes)

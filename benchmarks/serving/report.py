@@ -22,11 +22,12 @@ def _totals(runs: list[dict[str, float]]) -> list[float]:
 
 
 def ratios(results: Results) -> dict[str, float]:
-    return {
-        key: round(median(_totals(runs[OURS])) / median(_totals(runs[PEER])), 3)
-        for key, runs in results.items()
-        if OURS in runs and PEER in runs and FIGURES[key].target
-    }
+    found = {}
+    for key, runs in results.items():
+        name, other = FIGURES[key].baseline or (PEER, key)
+        if FIGURES[key].target and OURS in runs and (baseline := results[other].get(name)):
+            found[key] = round(median(_totals(runs[OURS])) / median(_totals(baseline)), 3)
+    return found
 
 
 def _number(value: float) -> str:
@@ -39,7 +40,9 @@ def _spread(runs: list[dict[str, float]]) -> str:
 
 
 def _by_role(runs: list[dict[str, float]]) -> str:
-    return " + ".join(_number(median(parts[role] for parts in runs)) for role in ROLES if role in runs[0])
+    return " + ".join(
+        _number(median(parts[role] for parts in runs)) for role in ROLES if runs and role in runs[0]
+    )
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -61,8 +64,10 @@ def markdown(results: Results, names: list[str], runs: int) -> str:
         verdict = [""] * len(judged)
         if share is not None and figure.target:
             verdict = [f"{share:.2f}{', missed' if share > figure.target else ''}", f"{figure.target:.2f}"]
-        totals.append([f"`{key}`", figure.title, *(_spread(by_name[name]) for name in names), *verdict])
-        if all(cells := [_by_role(by_name[name]) for name in names]):
+        totals.append(
+            [f"`{key}`", figure.title, *(_spread(by_name.get(name, [])) for name in names), *verdict]
+        )
+        if any(cells := [_by_role(by_name.get(name, [])) for name in names]):
             parts.append([f"`{key}`", *cells])
     peer = f", Dynamo {dynamo.VERSION}" if PEER in names else ""
     return "\n\n".join(
