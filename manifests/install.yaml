@@ -3,6 +3,36 @@ apiVersion: v1
 kind: Namespace
 metadata: {name: tokenyard}
 ---
+# Source: tokenyard/templates/operator.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: tokenyard-tokenyard-operator
+  labels:
+    app.kubernetes.io/name: tokenyard
+    app.kubernetes.io/instance: tokenyard
+    app.kubernetes.io/version: "0.2.0"
+value: 1000000
+description: Models wake from zero only while Tokenyard's operator runs.
+---
+# Source: tokenyard/templates/operator.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tokenyard-operator
+  namespace: "tokenyard"
+  labels:
+    app.kubernetes.io/name: tokenyard
+    app.kubernetes.io/instance: tokenyard
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tokenyard
+      app.kubernetes.io/instance: tokenyard
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
 # Source: tokenyard/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -31,10 +61,16 @@ data:
         "hostNamespaces": false,
         "hostPaths": false,
         "privileged": false,
-        "serviceAccounts": []
+        "serviceAccounts": [],
+        "serviceTypes": [
+          "ClusterIP",
+          "NodePort",
+          "LoadBalancer"
+        ]
       },
       "allowFrom": [],
       "caBundle": "",
+      "clusterDomain": "",
       "hubMirror": "",
       "images": {
         "light": "replace-me.invalid/light",
@@ -48,7 +84,14 @@ data:
         "podMonitor": false
       },
       "namespaces": [],
+      "networkRules": {
+        "egress": [],
+        "ingress": [],
+        "restrictEgress": false
+      },
       "operatorNamespace": "tokenyard",
+      "passLabels": [],
+      "patience": "15m",
       "podTemplates": {
         "frontend": {},
         "workers": {}
@@ -72,6 +115,10 @@ data:
       "pullSecret": {
         "name": "",
         "namespaces": []
+      },
+      "requestsPerGpu": {
+        "cpu": 2,
+        "memory": "8Gi"
       },
       "runAsUser": 65532,
       "tracing": {
@@ -124,6 +171,9 @@ spec:
     - name: URL
       type: string
       jsonPath: .status.url
+    - name: Up-to-date
+      type: string
+      jsonPath: .status.conditions[?(@.type=="UpToDate")].status
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -269,6 +319,12 @@ spec:
                     description: The name under which nodes offer their GPUs.
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
                     type: string
+                  gpuClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`.
+                      Set `gpus` to their number.
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
@@ -282,6 +338,10 @@ spec:
                     type: string
                     description: 'How long a pod that is leaving may go on with requests that cannot move to another
                       (default: 5m).'
+                  protectLoneReplica:
+                    type: boolean
+                    description: 'While the pool has one replica, refuse its eviction: its node''s drain then waits
+                      (default: false).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -346,6 +406,9 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations: &id006
+                - message: gpuClaim needs gpus, the number of GPUs that it gives
+                  rule: '!has(self.gpuClaim) || self.gpus > 0'
                 default: {}
                 description: The pods that run the model.
               prefill:
@@ -398,6 +461,12 @@ spec:
                     description: The name under which nodes offer their GPUs.
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
                     type: string
+                  gpuClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`.
+                      Set `gpus` to their number.
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
@@ -409,6 +478,10 @@ spec:
                     type: string
                     description: 'How long a pod that is leaving may go on with requests that cannot move to another
                       (default: 5m).'
+                  protectLoneReplica:
+                    type: boolean
+                    description: 'While the pool has one replica, refuse its eviction: its node''s drain then waits
+                      (default: false).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -470,6 +543,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations: *id006
                 description: Pods that work through long prompts, so that `workers` only decode.
               encode:
                 properties:
@@ -521,6 +595,12 @@ spec:
                     description: The name under which nodes offer their GPUs.
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
                     type: string
+                  gpuClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`.
+                      Set `gpus` to their number.
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
@@ -532,6 +612,10 @@ spec:
                     type: string
                     description: 'How long a pod that is leaving may go on with requests that cannot move to another
                       (default: 5m).'
+                  protectLoneReplica:
+                    type: boolean
+                    description: 'While the pool has one replica, refuse its eviction: its node''s drain then waits
+                      (default: false).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -593,6 +677,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations: *id006
                 description: Pods that encode images for the other pools.
               frontend:
                 properties:
@@ -618,7 +703,28 @@ spec:
                         default: {}
                         description: The Service's annotations.
                         type: object
+                      loadBalancerSourceRanges:
+                        description: 'The networks that a `LoadBalancer` admits, such as `192.0.2.0/24` (default:
+                          all).'
+                        items:
+                          maxLength: 49
+                          pattern: ^[0-9a-fA-F.:]+/[0-9]{1,3}$
+                          type: string
+                        maxItems: 256
+                        type: array
+                      externalTrafficPolicy:
+                        enum:
+                        - Cluster
+                        - Local
+                        type: string
+                        description: '`Local` keeps the address of a client from outside the cluster (default: `Cluster`).'
                     type: object
+                    x-kubernetes-validations:
+                    - message: loadBalancerSourceRanges needs type LoadBalancer
+                      rule: '!has(self.loadBalancerSourceRanges) || size(self.loadBalancerSourceRanges) == 0 ||
+                        self.type == ''LoadBalancer'''
+                    - message: externalTrafficPolicy needs type NodePort or LoadBalancer
+                      rule: '!has(self.externalTrafficPolicy) || self.type != ''ClusterIP'''
                     default: {}
                     description: The Service that clients call.
                   allowFrom:
@@ -646,7 +752,7 @@ spec:
                                     type: string
                                   operator:
                                     description: How it is compared.
-                                    enum: &id006
+                                    enum: &id007
                                     - In
                                     - NotIn
                                     - Exists
@@ -658,7 +764,7 @@ spec:
                                       pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                                       type: string
                                     type: array
-                                required: &id007
+                                required: &id008
                                 - key
                                 - operator
                                 type: object
@@ -685,7 +791,7 @@ spec:
                                     type: string
                                   operator:
                                     description: How it is compared.
-                                    enum: *id006
+                                    enum: *id007
                                     type: string
                                   values:
                                     description: The values for `In` and `NotIn`.
@@ -693,7 +799,7 @@ spec:
                                       pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                                       type: string
                                     type: array
-                                required: *id007
+                                required: *id008
                                 type: object
                               type: array
                           type: object
@@ -821,6 +927,12 @@ spec:
                         maxLength: 32
                         pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
                         type: string
+                      drainDelay:
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                        description: 'How long a frontend that is stopped still takes new connections, until every
+                          load balancer has forgotten it (default: 5s).'
                     type: object
                     default: {}
                     description: Past these, a request is refused.
@@ -887,7 +999,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id008
+                    required: &id009
                     - secret
                     type: object
                     description: 'For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables.'
@@ -898,7 +1010,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id008
+                    required: *id009
                     type: object
                     description: Each entry is a key that clients may present, and its name is the caller's.
                 type: object
@@ -973,6 +1085,9 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               cache:
                 properties:
                   claim:
@@ -1027,10 +1142,12 @@ spec:
             - message: adapters need capabilities.lora
               rule: '!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora'
             - message: each of the adapters needs a name of its own, which is not the model's
-              rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
-                a.name != (has(self.servedName) ? self.servedName : self.model))'
+              rule: '!has(self.adapters) || self.adapters.all(a, a.name != (has(self.servedName) ? self.servedName
+                : self.model))'
             - message: frontend.allowFrom needs networkPolicy
               rule: self.networkPolicy || !has(self.frontend.allowFrom) || size(self.frontend.allowFrom) == 0
+            - message: workers.protectLoneReplica needs disruptionBudget
+              rule: self.disruptionBudget || !has(self.workers.protectLoneReplica) || !self.workers.protectLoneReplica
             - message: task other than generate needs engine.server bridge or mock
               rule: '!(self.task != ''generate'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.tokenizer other than frontend needs engine.server bridge or mock
@@ -1066,7 +1183,7 @@ spec:
                   properties:
                     type:
                       description: Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady,
-                        CapabilitiesMet or AdaptersReady.
+                        CapabilitiesMet, AdaptersReady or UpToDate.
                       type: string
                     status:
                       description: Whether it holds.
@@ -1099,6 +1216,14 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              warnings:
+                description: What in a `podTemplate` breaks or bypasses the operator's own parts.
+                items:
+                  type: string
+                type: array
+              observedRefresh:
+                type: string
+                description: The value of the annotation `tokenyard.dev/refresh` that this describes.
               url:
                 type: string
                 description: The base URL for clients in the cluster.
@@ -1316,6 +1441,47 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tokenyard-tokenyard-operator}
 subjects:
   - {kind: ServiceAccount, name: tokenyard-operator, namespace: "tokenyard"}
+---
+# Source: tokenyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: tokenyard-tokenyard-lease
+  namespace: "tokenyard"
+  labels:
+    app.kubernetes.io/name: tokenyard
+    app.kubernetes.io/instance: tokenyard
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - apiGroups:
+    - coordination.k8s.io
+    resources:
+    - leases
+    verbs:
+    - create
+  - apiGroups:
+    - coordination.k8s.io
+    resourceNames:
+    - tokenyard-operator
+    resources:
+    - leases
+    verbs:
+    - get
+    - patch
+---
+# Source: tokenyard/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tokenyard-tokenyard-lease
+  namespace: "tokenyard"
+  labels:
+    app.kubernetes.io/name: tokenyard
+    app.kubernetes.io/instance: tokenyard
+    app.kubernetes.io/version: "0.2.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tokenyard-tokenyard-lease}
+subjects:
+  - {kind: ServiceAccount, name: tokenyard-operator, namespace: "tokenyard"}
 
 ---
 # Source: tokenyard/templates/operator.yaml
@@ -1329,8 +1495,8 @@ metadata:
     app.kubernetes.io/instance: tokenyard
     app.kubernetes.io/version: "0.2.0"
 spec:
-  # Never two at once. Models go on serving while there is none.
-  replicas: 1
+  replicas: 2
+  # The operator of 0.1.0 takes no Lease, so it must be gone first. Models go on serving meanwhile.
   strategy: {type: Recreate}
   selector:
     matchLabels:
@@ -1338,12 +1504,9 @@ spec:
       app.kubernetes.io/instance: tokenyard
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: tokenyard
-        app.kubernetes.io/instance: tokenyard
-        app.kubernetes.io/version: "0.2.0"
+      labels: {"app.kubernetes.io/instance":"tokenyard","app.kubernetes.io/name":"tokenyard","app.kubernetes.io/version":"0.2.0"}
       annotations:
-        tokenyard.dev/settings: "22e51cf0ad68a422551c70304ebd3d9cd388003ab8e9c5c0d4531ff97d5fb981"
+        tokenyard.dev/settings: "74f798d50addba760dce1b05cfd0ceddb9296e72b776619d897f2ff5f153d72c"
     spec:
       serviceAccountName: tokenyard-operator
       enableServiceLinks: false
@@ -1353,10 +1516,21 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       nodeSelector: {}
       tolerations: []
+      affinity: {}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: tokenyard
+              app.kubernetes.io/instance: tokenyard
+      priorityClassName: "tokenyard-tokenyard-operator"
       containers:
         - name: operator
           image: "replace-me.invalid/light"
           command: [python3, -m, tokenyard_operator, --settings=/etc/tokenyard/settings.json, --host=$(POD_IP)]
+          args: [--lease=tokenyard-operator]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             # kopf asks for the user's name, and this UID has none.

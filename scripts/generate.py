@@ -5,10 +5,10 @@ import subprocess
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tokenyard_api.resource import GROUP, KIND, PLURAL, VERSION, InferenceDeployment
 from tokenyard_api.resource.schema import Fragment, Model
@@ -32,21 +32,34 @@ COLUMNS = [
     {"name": "Ready", "type": "string", "jsonPath": f"{READY}.status"},
     {"name": "Reason", "type": "string", "jsonPath": f"{READY}.reason"},
     {"name": "URL", "type": "string", "jsonPath": ".status.url"},
+    {"name": "Up-to-date", "type": "string", "jsonPath": '.status.conditions[?(@.type=="UpToDate")].status'},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
     {"name": "Message", "type": "string", "jsonPath": f"{READY}.message", "priority": 1},
 ]
 
 
 class OperatorPod(Model):
+    replicas: Annotated[int, Field(ge=0)] = 2
+    """One leads, and the others stand by."""
     resources: Fragment = {"requests": {"cpu": "50m", "memory": "128Mi"}}
     """Its CPU and memory."""
     node_selector: dict[str, str] = {}
     """Its nodes."""
     tolerations: list[Fragment] = []
     """Its tolerations."""
+    affinity: Fragment = {}
+    """Its affinity. The replicas spread over nodes without one."""
+    priority_class_name: str = ""
+    """Its PriorityClass. By default, a release for all namespaces makes one, above ordinary workloads."""
+    pod_labels: dict[str, str] = {}
+    """Further labels."""
+    pod_annotations: dict[str, str] = {}
+    """Further annotations."""
 
 
 class Values(Settings):
+    enabled: bool = True
+    """For the `condition` of a parent chart. This chart does not read it."""
     install_crd: bool = True
     """Install and upgrade the CRD. Turn it off if another release, or an administrator, does that."""
     operator: OperatorPod = OperatorPod()

@@ -28,6 +28,9 @@ FRONTEND_BASE_MEMORY = 384 * 2**20
 # A `memory_budget` of this many times `body_size` has room for the largest body.
 BUDGET_PER_BODY_BYTE = 6
 
+# A variable that has a preflight download the weights too, and report on the frontends' status port.
+PREFETCH = "TOKENYARD_PREFETCH"
+
 # The files in a `link_tls` folder. `ca.crt` may hold several authorities while one replaces another.
 LINK_TLS_FILES = ("ca.crt", "tls.crt", "tls.key")
 # The name in the link's certificate, which both ends present.

@@ -22,6 +22,16 @@ podTemplates:
 preflight:
   # Its engine's. They must fit beside a worker, and within any LimitRange and quota.
   resources: {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "2", "memory": "4Gi"}}
+# What an engine requests for each of its GPUs, unless it has a request or a limit of that kind.
+requestsPerGpu:
+  # Cores. 0 requests none.
+  cpu: 2
+  # In Mi or Gi. `0Gi` requests none.
+  memory: "8Gi"
+# Labels of a resource that its pods get too: names or patterns, such as `kueue.x-k8s.io/*`.
+passLabels: []
+# How long a pod may wait for a node, a queue, a volume or a registry before that counts as a failure.
+patience: "15m"
 # The UID and file group of every pod. 0 leaves them to a cluster that assigns them, like OpenShift.
 runAsUser: 65532
 # A server that stands in for huggingface.co.
@@ -38,14 +48,26 @@ caBundle: ""
 allow:
   # Volumes that reach the node or its network, such as `hostPath` and `nfs`.
   hostPaths: false
-  # `hostNetwork`, `hostPID`, `hostIPC` and host ports.
+  # `hostNetwork`, `hostPID`, `hostIPC`, host ports, and a `host` in a probe or hook.
   hostNamespaces: false
   # Privileged containers, added capabilities, root, and loosened security profiles.
   privileged: false
   # ServiceAccounts that pods may run as, with their tokens.
   serviceAccounts: []
+  # The types that `frontend.service` may have. `ClusterIP` is always allowed.
+  serviceTypes: ["ClusterIP", "NodePort", "LoadBalancer"]
 # The default of `frontend.allowFrom`: who alone may connect to each API, as in a NetworkPolicy.
 allowFrom: []
+# For a cluster that denies traffic by default, or has a mesh.
+networkRules:
+  # Further ingress rules for every pod, such as port 15008 for Istio's ambient mode.
+  ingress: []
+  # Give every policy egress rules: for DNS, the deployment's own pods, and those below.
+  restrictEgress: false
+  # With `restrictEgress`: the rules that reach the hub, object stores, image hosts and the collector.
+  egress: []
+# The cluster's DNS domain. By default, that of the operator's own pod.
+clusterDomain: ""
 # Prometheus and Grafana.
 monitoring:
   # Namespaces whose pods may read metrics, such as that of Prometheus.
@@ -64,13 +86,25 @@ tracing:
   endpoint: ""
 # The namespaces to serve, each with a Role. Empty means all, with a ClusterRole.
 namespaces: []
+# For the `condition` of a parent chart. This chart does not read it.
+enabled: true
 # Install and upgrade the CRD. Turn it off if another release, or an administrator, does that.
 installCrd: true
 # The operator's own pod.
 operator:
+  # One leads, and the others stand by.
+  replicas: 2
   # Its CPU and memory.
   resources: {"requests": {"cpu": "50m", "memory": "128Mi"}}
   # Its nodes.
   nodeSelector: {}
   # Its tolerations.
   tolerations: []
+  # Its affinity. The replicas spread over nodes without one.
+  affinity: {}
+  # Its PriorityClass. By default, a release for all namespaces makes one, above ordinary workloads.
+  priorityClassName: ""
+  # Further labels.
+  podLabels: {}
+  # Further annotations.
+  podAnnotations: {}

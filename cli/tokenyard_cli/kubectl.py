@@ -31,11 +31,14 @@ class Kubectl:
             raise Unreachable("This command needs kubectl on the PATH.") from None
 
     def get(self, *what: str) -> Any:
-        process = self._start("get", "--output=json", *what, stderr=subprocess.PIPE)
+        return json.loads(self.run("get", "--output=json", *what))
+
+    def run(self, *arguments: str) -> str:
+        process = self._start(*arguments, stderr=subprocess.PIPE)
         output, errors = process.communicate()
         if process.returncode:
             raise _failure(errors)
-        return json.loads(output)
+        return output
 
     def deployment(self, name: str) -> dict[str, Any]:
         found: dict[str, Any] = self.get("--", RESOURCE, name)

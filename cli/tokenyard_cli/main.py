@@ -1,5 +1,6 @@
 """The commands and their options. The work is done in the modules beside this one."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,9 @@ import typer
 from typer import Argument, Option
 
 from tokenyard_api.options import HTTP_PORT
-from tokenyard_cli import documents, rendering, validation
+from tokenyard_api.resource.schema import DURATION, seconds
+from tokenyard_cli import documents, engine_flags, rendering, validation
+from tokenyard_cli import refresh as refreshing
 from tokenyard_cli import status as reporting
 from tokenyard_cli.chat import Conversation
 from tokenyard_cli.errors import Failure
@@ -70,15 +73,26 @@ def options(
 
 @app.command()
 @_exit_codes()
-def validate(files: Files, values: Values = None) -> None:
-    """Check resources as the API server would, without a cluster."""
+def validate(
+    files: Files,
+    values: Values = None,
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")] = False,
+    check_flags: Annotated[
+        bool, Option(envvar="TOKENYARD_CHECK_FLAGS", help="Have vLLM, if it is installed, check its flags.")
+    ] = True,
+) -> None:
+    """Check resources as the API server, the operator and vLLM would, without a cluster."""
     settings = rendering.read_settings(values)
-    for document, resource in validation.resources(documents.read_all(files)):
+    found = validation.resources(documents.read_all(files))
+    if problems := engine_flags.problems(found, ask_vllm=check_flags):
+        raise Failure("\n".join(problems))
+    warned = False
+    for document, resource in found:
         out.print(f"{document.locate()}: {resource.metadata.name} is valid", soft_wrap=True)
-        try:
-            rendering.objects(document, resource, settings)
-        except Failure as refusal:
-            note(f"{refusal} (the API server accepts this, and the operator then reports it)", "yellow")
+        for warning in rendering.warnings(document, resource, settings):
+            note(warning, "yellow")
+            warned = True
+    raise typer.Exit(1 if strict and warned else 0)
 
 
 @app.command()
@@ -124,6 +138,34 @@ def status(
     snapshot = reporting.Snapshot.take(kubectl, name)
     out.print(reporting.view(snapshot))
     raise typer.Exit(0 if snapshot.ready else 1)
+
+
+@app.command()
+@_exit_codes()
+def refresh(
+    names: Annotated[
+        list[str] | None, Argument(help="InferenceDeployments, in order.", autocompletion=_deployment_names)
+    ] = None,
+    every: Annotated[bool, Option("--all", help="Every one that is not up to date.")] = False,
+    all_namespaces: Annotated[
+        bool, Option("--all-namespaces", "-A", help="With --all: in the whole cluster.")
+    ] = False,
+    timeout: Annotated[str, Option(help="How long to wait for each, such as 30m.")] = "2h",
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Take up the current images and defaults, one deployment at a time. Stops at the first that stalls."""
+    if bool(names) == every or (all_namespaces and not every):
+        raise typer.BadParameter("give either names, or --all")
+    if not re.fullmatch(DURATION, timeout):
+        raise typer.BadParameter("--timeout must be a duration, such as 90s or 30m")
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    if names:
+        deployments = [kubectl.deployment(name) for name in dict.fromkeys(names)]
+    elif not (deployments := refreshing.outdated(kubectl, all_namespaces)):
+        out.print("Nothing to refresh.")
+    refreshing.refresh(kubectl, deployments, seconds(timeout))
 
 
 @app.command()

@@ -11,7 +11,7 @@ from tokenyard_api.resource import InferenceDeployment
 from tokenyard_cli import documents, validation
 from tokenyard_cli.documents import Document
 from tokenyard_cli.errors import Failure
-from tokenyard_operator.render import render
+from tokenyard_operator.render import render, template_warnings
 from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.render.names import Json
 from tokenyard_operator.settings import Settings
@@ -22,11 +22,11 @@ def read_settings(values: Path | None) -> Settings:
         case []:
             return Settings()
         case [document] if isinstance(document.value, dict):
-            # These two are for Helm alone.
+            # These are for Helm alone.
             read = {
                 name: value
                 for name, value in document.value.items()
-                if name not in ("installCrd", "operator")
+                if name not in ("enabled", "global", "installCrd", "operator")
             }
             return validation.check(replace(document, value=read), Settings)
     raise Failure(f"{values}: the chart's values are one mapping")
@@ -37,6 +37,17 @@ def objects(document: Document, resource: InferenceDeployment, settings: Setting
         return render(resource, settings)
     except TemplateRefused as refusal:
         raise Failure(f"{document.locate(('spec',))}: {refusal}") from None
+
+
+def warnings(document: Document, resource: InferenceDeployment, settings: Settings) -> list[str]:
+    try:
+        objects(document, resource, settings)
+    except Failure as refusal:
+        return [f"{refusal} (the API server accepts this, and the operator then reports it)"]
+    return [
+        f"{document.locate(('spec', *warning.split()[0].split('.')))}: {warning}"
+        for warning in template_warnings(resource, settings)
+    ]
 
 
 class _Dumper(yaml.SafeDumper):

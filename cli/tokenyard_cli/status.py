@@ -15,6 +15,7 @@ from tokenyard_api.resource.status import Condition, Status
 from tokenyard_cli.errors import Failure
 from tokenyard_cli.kubectl import Kubectl
 from tokenyard_cli.terminal import out, printable
+from tokenyard_operator.decide.observed import Pod
 from tokenyard_operator.render.names import FRONTEND, OWNER, ROLE, Json
 
 _POLL_SECONDS = 2
@@ -87,6 +88,12 @@ class Snapshot:
                     by_message.setdefault(condition.message, condition)
         return list(by_message.values())
 
+    def remarks(self) -> list[tuple[str, str]]:
+        """What is no trouble, and still worth knowing."""
+        reasons = ("TokenizerFallback", "OldImages", "OldDefaults")
+        of_conditions = {c.reason: c.message for c in self.status.conditions if c.reason in reasons}
+        return [*of_conditions.items(), *(("Warning", warning) for warning in self.status.warnings)]
+
     def require_available(self) -> None:
         if not self.holds("Available"):
             causes = [f"{condition.reason}: {condition.message}" for condition in self.troubles()]
@@ -97,7 +104,9 @@ def _pod_row(pod: Json) -> PodRow:
     meta, status = pod["metadata"], pod["status"]
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     restarts = sum(container["restartCount"] for container in containers)
-    state = "Terminating" if "deletionTimestamp" in meta else _pod_state(status, containers)
+    state = _pod_state(status, containers)
+    if "deletionTimestamp" in meta:
+        state = "Lost" if Pod(pod).is_overdue(time.time()) else "Terminating"
     return PodRow(
         meta["name"], meta["labels"].get(ROLE, ""), state, restarts, pod["spec"].get("nodeName", "")
     )
@@ -155,9 +164,8 @@ def _facts(snapshot: Snapshot) -> list[tuple[str, str]]:
 
 def view(snapshot: Snapshot) -> RenderableType:
     parts: list[RenderableType] = [_headline(snapshot)]
-    parts += [
-        Text.assemble((printable(c.reason), "bold"), ": ", printable(c.message)) for c in snapshot.troubles()
-    ]
+    for reason, message in [*((c.reason, c.message) for c in snapshot.troubles()), *snapshot.remarks()]:
+        parts.append(Text.assemble((printable(reason), "bold"), ": ", printable(message)))
     parts += ["", _table(_facts(snapshot))]
     if pools := [(pool.name, f"{pool.ready}/{pool.desired}", pool.updated) for pool in snapshot.status.pools]:
         parts += ["", _table(pools, "POOL", "READY", "UP-TO-DATE")]

@@ -1,11 +1,14 @@
 """The operator's Prometheus metrics."""
 
+import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from prometheus_client import REGISTRY, Counter, Histogram, disable_created_metrics, start_http_server
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, disable_created_metrics, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from tokenyard_operator.cluster.api import ApiFailure
 from tokenyard_operator.render.names import Json
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -14,8 +17,22 @@ RECONCILES = Histogram("tokenyard_operator_reconcile_seconds", "Passes that plan
 FAILURES = Counter("tokenyard_operator_failures", "Passes that will be tried again, by culprit.", ["cause"])
 for cause in ("api", "operator"):
     FAILURES.labels(cause)
+LEADER = Gauge("tokenyard_operator_leader", "1 in the replica that leads.")
 
-_CONDITIONS = ("Available", "Ready", "Stalled")
+_CONDITIONS = ("Available", "Ready", "Stalled", "UpToDate")
+
+
+@contextmanager
+def counting_failures(log: logging.LoggerAdapter[logging.Logger]) -> Iterator[None]:
+    """For work that will be tried again. One resource's failure must not stop the others."""
+    try:
+        yield
+    except ApiFailure as failure:
+        FAILURES.labels("api").inc()
+        log.warning("will try again: %s", failure)
+    except Exception:
+        FAILURES.labels("operator").inc()
+        log.exception("will try again")
 
 
 class Conditions(Collector):

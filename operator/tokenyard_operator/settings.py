@@ -1,12 +1,13 @@
 """The operator's settings: the part of the chart's values that it reads, under the same names."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, get_args
 
 from pydantic import Field
 
 from tokenyard_api.resource.peers import Peers
-from tokenyard_api.resource.schema import Fragment, Model, ObjectName, Word
+from tokenyard_api.resource.schema import Duration, Fragment, Model, ObjectName, Word
+from tokenyard_api.resource.spec import ServiceType
 
 # Credentials in a URL would show in every pod spec.
 Url = Annotated[str, Field(pattern=r"^(https?://[^@\s]+)?$")]
@@ -44,6 +45,22 @@ class Preflight(Model):
     """Its engine's. They must fit beside a worker, and within any LimitRange and quota."""
 
 
+class RequestsPerGpu(Model):
+    cpu: Annotated[float, Field(ge=0)] = 2
+    """Cores. 0 requests none."""
+    memory: Annotated[str, Field(pattern="^[0-9]+(Mi|Gi)$")] = "8Gi"
+    """In Mi or Gi. `0Gi` requests none."""
+
+
+class NetworkRules(Model):
+    ingress: list[Fragment] = []
+    """Further ingress rules for every pod, such as port 15008 for Istio's ambient mode."""
+    restrict_egress: bool = False
+    """Give every policy egress rules: for DNS, the deployment's own pods, and those below."""
+    egress: list[Fragment] = []
+    """With `restrictEgress`: the rules that reach the hub, object stores, image hosts and the collector."""
+
+
 class Proxy(Model):
     url: Url = ""
     """The HTTP proxy through which engines download."""
@@ -52,16 +69,18 @@ class Proxy(Model):
 
 
 class Allow(Model):
-    """What a resource's `podTemplate` may ask for, beyond the `restricted` Pod Security profile."""
+    """What a resource may ask for. By default, its pods keep to the `restricted` Pod Security profile."""
 
     host_paths: bool = False
     """Volumes that reach the node or its network, such as `hostPath` and `nfs`."""
     host_namespaces: bool = False
-    """`hostNetwork`, `hostPID`, `hostIPC` and host ports."""
+    """`hostNetwork`, `hostPID`, `hostIPC`, host ports, and a `host` in a probe or hook."""
     privileged: bool = False
     """Privileged containers, added capabilities, root, and loosened security profiles."""
     service_accounts: list[ObjectName] = []
     """ServiceAccounts that pods may run as, with their tokens."""
+    service_types: list[ServiceType] = list(get_args(ServiceType))
+    """The types that `frontend.service` may have. `ClusterIP` is always allowed."""
 
 
 class Monitoring(Model):
@@ -91,6 +110,12 @@ class Settings(Model):
     """Defaults for pods. `allow` does not apply to these."""
     preflight: Preflight = Preflight()
     """The pod that checks an edit before `rollout: Replace` stops a worker."""
+    requests_per_gpu: RequestsPerGpu = RequestsPerGpu()
+    """What an engine requests for each of its GPUs, unless it has a request or a limit of that kind."""
+    pass_labels: list[str] = []
+    """Labels of a resource that its pods get too: names or patterns, such as `kueue.x-k8s.io/*`."""
+    patience: Duration = "15m"
+    """How long a pod may wait for a node, a queue, a volume or a registry before that counts as a failure."""
     run_as_user: Annotated[int, Field(ge=0)] = 65532
     """The UID and file group of every pod. 0 leaves them to a cluster that assigns them, like OpenShift."""
     hub_mirror: Url = ""
@@ -103,6 +128,10 @@ class Settings(Model):
     """Rights that users may give to pods."""
     allow_from: Peers = []
     """The default of `frontend.allowFrom`: who alone may connect to each API, as in a NetworkPolicy."""
+    network_rules: NetworkRules = NetworkRules()
+    """For a cluster that denies traffic by default, or has a mesh."""
+    cluster_domain: Annotated[str, Field(pattern=r"^[-a-z0-9.]*$")] = ""
+    """The cluster's DNS domain. By default, that of the operator's own pod."""
     monitoring: Monitoring = Monitoring()
     """Prometheus and Grafana."""
     tracing: Tracing = Tracing()

@@ -42,6 +42,9 @@ podTemplates:
           env: [{name: PYTHONPATH, value: /opt/vllm}, {name: VLLM_CACHE_ROOT, value: /opt/vllm/vllm-cache}]
           volumeMounts: [{name: vllm, mountPath: /opt/vllm, readOnly: true}]
 END
+# The node has two cores and no autoscaler. An earlier release's chart does not know these values.
+[[ $SOURCE != "$ROOT" ]] || echo 'requestsPerGpu: {cpu: 0, memory: 0Gi}
+patience: 0s' >>"$STATE/values.yaml"
 ensure() { "$STATE/enter" kubectl create "$@" --dry-run=client -o yaml | "$STATE/enter" kubectl apply -f - >/dev/null; }
 ensure namespace tokenyard
 ensure secret docker-registry registry -n tokenyard --from-file ".dockerconfigjson=$STATE/registry-auth.json"

@@ -8,6 +8,8 @@ from tokenyard_cli.main import app
 def cli(tmp_path, monkeypatch):
     """Runs a command in this process. With `file`, that content is in `file.yaml`, the first argument."""
     monkeypatch.chdir(tmp_path)
+    # Importing vLLM takes seconds.
+    monkeypatch.setenv("TOKENYARD_CHECK_FLAGS", "0")
 
     def cli(command, *arguments, file=None, **options):
         if file is not None:

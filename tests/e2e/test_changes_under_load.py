@@ -1,18 +1,19 @@
 """One mock deployment in real pods, through every change that a client must not notice. In this order."""
 
-import json
-import math
+import os
+import signal
+import time
 from base64 import b64decode
 from types import SimpleNamespace
 
-import httpx
+import psutil
 import pytest
 
 from tests.support.frontends import events, http_client
-from tests.support.operator import conditions
-from tests.support.operator_node import mock
+from tests.support.operator import Kube, conditions
+from tests.support.operator_node import answer, mock
 from tests.support.processes import eventually
-from tests.support.prometheus import monitoring_objects, prometheus
+from tests.support.prometheus import await_data, dashboard_queries, monitoring_objects, prometheus
 from tests.support.traffic import traffic
 from tokenyard_api.resource import KIND
 from tokenyard_operator.link import RENEW, STEP
@@ -62,6 +63,29 @@ def test_it_scales_from_zero_to_two_and_back_and_removes_the_idler_pod(node, cha
     chat.wait_for_workers(0)
 
 
+def test_it_wakes_after_the_leading_operator_has_frozen(node, chat, record_property):
+    """As on a lost node, the leader neither gives the Lease up nor comes back."""
+    operators = Kube(chat.kube.http, "tokenyard")
+    leader = operators.get("Lease", "tokenyard-operator")["spec"]["holderIdentity"]
+    init = psutil.Process(int((node.state / "init.pid").read_text()))
+    (process,) = (
+        each
+        for each in init.children(recursive=True)
+        if "tokenyard_operator" in each.cmdline() and each.environ().get("HOSTNAME") == leader
+    )
+    os.kill(process.pid, signal.SIGSTOP)
+    started = time.monotonic()
+    try:
+        assert answer(node, chat.kube, "chat", "org/model")
+        record_property("seconds_to_wake", time.monotonic() - started)
+        assert operators.get("Lease", "tokenyard-operator")["spec"]["holderIdentity"] != leader
+    finally:
+        process.kill()
+    (frontend, _) = chat.kube.pods("chat", "frontend").values()
+    absolute = f"--workers=chat-workers.{chat.kube.namespace}.svc.cluster.local.:9000"
+    assert absolute in frontend["spec"]["containers"][0]["command"]
+
+
 @pytest.fixture(scope="module")
 def goes_on(node, chat):
     with traffic(node, chat.url) as check:
@@ -80,19 +104,12 @@ def test_workers_and_frontends_roll(chat, goes_on):
 
 def test_prometheus_has_data_for_every_query_of_the_dashboard(node, chat, goes_on, cluster_tools, tmp_path):
     objects = monitoring_objects(cluster_tools)
-    (dashboard,) = (json.loads(o["data"]["tokenyard.json"]) for o in objects if o["kind"] == "ConfigMap")
     with prometheus(node, objects, tmp_path) as query:
-        for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-            text = target["expr"].replace("$namespace", chat.kube.namespace).replace("$deployment", "chat")
-            text = text.replace("$__rate_interval", "1m")
-            has_data = eventually(
-                lambda t=text: [value for value in query(t) if not math.isnan(value)],
-                timeout=120,
-                interval=1,
-                tolerate=(httpx.HTTPError,),
-            )
-            assert has_data
-        assert query("tokenyard_operator_reconcile_seconds_count")[0] > 0
+        for text in dashboard_queries(objects, chat.kube.namespace, "chat"):
+            # The mock never preempts. tests/operator/test_real_engine.py asks that of vLLM.
+            assert "preemptions" in text or await_data(query, text)
+        assert sorted(query("tokenyard_operator_leader")) == [0, 1]
+        assert query('tokenyard_deployment_condition{condition="UpToDate"}')
 
 
 def test_the_links_certificate_is_replaced(chat, goes_on):
@@ -119,5 +136,5 @@ def test_pods_are_deleted_while_the_operator_is_down(node, chat, goes_on):
             node.kubectl("rollout", "status", "-n", chat.kube.namespace, "deployment/chat-workers")
             goes_on()
     finally:
-        node.kubectl(*scale, "--replicas=1")
+        node.kubectl(*scale, "--replicas=2")
         node.kubectl("rollout", "status", *scale[1:])

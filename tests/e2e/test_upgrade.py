@@ -1,7 +1,9 @@
-"""A cluster that runs 0.1.0 under load is upgraded, and then takes up the new defaults. In this order."""
+"""Ten deployments of 0.1.0 under load are upgraded, and then take up the new release. In this order."""
 
 import os
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,14 +11,16 @@ import pytest
 from tests.support.cluster import MODEL, ROOT, SCRIPTS, Node, run, started
 from tests.support.operator import proxied, secret
 from tests.support.operator_node import complete, mock, small, steady_client
-from tests.support.processes import eventually
+from tests.support.processes import Process, eventually
 from tests.support.traffic import traffic
 from tokenyard_api.resource import KIND
 from tokenyard_api.resource.status import Status
+from tokenyard_operator.render.names import OWNER
 
 pytestmark = [pytest.mark.node, pytest.mark.vllm, pytest.mark.exhaustive]
 
 FIRST_RELEASE = "99c62db423fe2939d3bc0d337e50369cbc9d79ca"
+STEADY = [f"steady-{number}" for number in range(7)]
 RESOURCES = {
     "real": small("real", model=MODEL, engine={"args": ["--max-model-len=512"]}),
     "busy": mock(
@@ -28,6 +32,7 @@ RESOURCES = {
         cache={"size": "1Gi"},
         workers={"rollout": "Replace", "autoscaling": {"min": 0, "max": 1, "idleAfter": "5s"}},
     ),
+    **{name: mock(name) for name in STEADY},
 }
 
 
@@ -77,7 +82,11 @@ def stored(kube):
 def load(cluster):
     """The test fails if any request does."""
     node, kube = cluster.node, cluster.kube
-    with steady_client(node, kube, "real", MODEL), traffic(node, node.url("busy", kube.namespace)):
+    with ExitStack() as clients:
+        clients.enter_context(steady_client(node, kube, "real", MODEL))
+        clients.enter_context(traffic(node, node.url("busy", kube.namespace)))
+        for name in STEADY:
+            clients.enter_context(steady_client(node, kube, name, "org/model"))
         yield
 
 
@@ -103,7 +112,8 @@ def test_the_upgrade_fails_no_request_restarts_nothing_and_keeps_all_that_was_st
             "conditions": None
         }
         assert not [event for event in kube.events(name) if event["reason"] == "InvalidSpec"]
-    assert "tokenyard.dev/refresh" in kube.conditions("real")["Ready"]["message"]
+        assert cluster.old_image in kube.wait(name, "UpToDate", "OldImages", "False")["message"]
+    assert "tokenyard refresh" in kube.conditions("real")["Ready"]["message"]
 
 
 def test_a_new_pod_of_a_stored_template_runs_the_old_image(cluster):
@@ -112,18 +122,34 @@ def test_a_new_pod_of_a_stored_template_runs_the_old_image(cluster):
     assert pod["spec"]["containers"][0]["image"] == cluster.old_image
 
 
-def test_the_changelogs_refresh_brings_the_new_defaults_and_fails_no_request(cluster, load):
+def rolling(cluster):
+    """The deployments that have pods of both releases."""
+    pods, new = cluster.kube.list("Pod"), cluster.node.image
+    kinds = {(pod["metadata"]["labels"][OWNER], pod["spec"]["containers"][0]["image"] == new) for pod in pods}
+    return frozenset(name for name in RESOURCES if {(name, True), (name, False)} <= kinds)
+
+
+def test_refresh_rolls_one_at_a_time_brings_the_new_defaults_and_fails_no_request(cluster, load, tmp_path):
     node, kube, before = cluster.node, cluster.kube, cluster.before
-    for name in RESOURCES:
-        node.kubectl("annotate", "-n", kube.namespace, KIND, name, "tokenyard.dev/refresh=1", "--overwrite")
-        kube.wait(name, "Reconciling")
+    command = [node.state / "enter", Path(sys.executable).with_name("tokenyard"), "refresh", "--all"]
+    seen = set()
+    with Process([*command, "--namespace", kube.namespace], tmp_path / "log") as refresh:
+
+        def ended():
+            seen.add(rolling(cluster))
+            return refresh.popen.poll() is not None
+
+        eventually(ended, timeout=1400, interval=1)
+    assert refresh.popen.returncode == 0, refresh.output()
+    assert seen - {frozenset()} == {frozenset([name]) for name in RESOURCES}
+    assert all(kube.conditions(name)["UpToDate"]["status"] == "True" for name in RESOURCES)
     await_rest(kube)
 
     after = stored(kube)
     assert {pod["spec"]["containers"][0]["image"] for pod in kube.list("Pod")} == {node.image}
     assert after.secrets == before.secrets
     assert after.statuses["real"]["commit"] == before.statuses["real"]["commit"]
-    assert [after.statuses[name]["admits"] for name in RESOURCES] == ["Namespace", "Namespace", "Everyone"]
+    assert [after.statuses[name]["admits"] for name in ("real", "asleep")] == ["Namespace", "Everyone"]
     assert "refresh" not in kube.conditions("real")["Ready"]["message"]
     # The 30s that the first release stored as a default does not cut a wake short.
     (frontend,) = kube.pods("asleep", "frontend").values()

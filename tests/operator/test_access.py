@@ -46,7 +46,8 @@ def test_keys_reach_the_frontends_whatever_holds_the_edit_and_a_load_balancer_wa
     cluster.apply(**spec | {"frontend": spec.get("frontend", {}) | {"service": PUBLIC}})
     (frontend,) = cluster.frontends()
     assert frontend.api_keys and frontend.served_name == "org/model"
-    assert cluster.condition("Stalled")["status"] == "True"
+    cluster.now = 1000
+    assert cluster.settle().condition("Stalled")["status"] == "True"
     assert cluster.service()["spec"]["type"] == "ClusterIP"
 
     cluster.fate.clear()
@@ -210,3 +211,33 @@ def test_a_key_that_cannot_work_is_named_and_holds_no_edit_up(entries, words):
     found = cluster.condition("CredentialsReady")
     assert found["status"] == "False" and words in found["message"] and "sesame" not in found["message"]
     assert [frontend.queue for frontend in cluster.frontends()] == [7]
+
+
+def balancer(*ranges):
+    return {"service": {"type": "LoadBalancer", "loadBalancerSourceRanges": list(ranges)}}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "meanwhile"),
+    [
+        ([], ["192.0.2.0/24"], ["192.0.2.0/24"]),
+        (["192.0.2.0/24"], [], ["192.0.2.0/24"]),
+        (["192.0.2.0/24", "2001:db8::/32"], ["192.0.2.0/25", "198.51.100.0/24"], ["192.0.2.0/25"]),
+        (["192.0.2.0/24"], ["198.51.100.0/24"], ["192.0.2.0/24"]),
+    ],
+)
+def test_a_load_balancers_ranges_narrow_at_once_and_widen_with_the_rollout(before, after, meanwhile):
+    cluster = Simulation(frontend=balancer(*before))
+    cluster.fate["workers"] = NO_GPU
+    cluster.apply(model="org/other", frontend=balancer(*after))
+    assert cluster.service()["spec"]["loadBalancerSourceRanges"] == meanwhile
+    cluster.fate.clear()
+    cluster.apply(frontend=balancer(*after))
+    assert cluster.service()["spec"].get("loadBalancerSourceRanges", []) == after
+
+
+def test_a_type_of_service_that_the_chart_forbids_is_never_made():
+    cluster = Simulation({"allow": {"serviceTypes": ["NodePort"]}}, frontend=balancer())
+    assert (cluster.service()["spec"]["type"], cluster.status["admits"]) == ("ClusterIP", "Namespace")
+    assert cluster.condition("Stalled")["reason"] == "ServiceRefused"
+    assert cluster.apply(frontend={"service": {"type": "NodePort"}}).condition("Ready")["status"] == "True"

@@ -1,14 +1,17 @@
 """The chart on a real API server."""
 
 import json
+import shutil
 
 import pytest
+import yaml
 
 from scripts.generate import install_manifest
 from tests.support.cluster import ROOT, run
 from tests.support.operator import CHART, PRETEND_PODS, Kube, Operator, resource
 from tests.support.processes import eventually
 from tokenyard_api.resource import KIND
+from tokenyard_operator.settings import Settings
 
 pytestmark = pytest.mark.control_plane
 
@@ -86,3 +89,23 @@ def test_the_crd_is_upgraded_with_the_chart_and_survives_it(control_plane, opera
         control_plane.kubectl("patch", crd, "--type=json", "--field-manager=older", "-p", older)
         operator.install("--force-conflicts")
     assert "cache" in control_plane.kubectl("get", crd, "-o", "jsonpath={..spec.properties.cache}")
+
+
+def test_it_works_as_a_subchart_and_takes_the_usual_values_for_its_pod(cluster_tools, tmp_path):
+    shutil.copytree(CHART, tmp_path / "charts/tokenyard")
+    dependency = {"name": "tokenyard", "version": "*", "condition": "tokenyard.enabled"}
+    parent = {"apiVersion": "v2", "name": "platform", "version": "1.0.0", "dependencies": [dependency]}
+    pod = {"replicas": 3, "podLabels": {"a": "b"}, "podAnnotations": {"c": "d"}, "priorityClassName": "high"}
+    pod["affinity"] = {"nodeAffinity": {}}
+    (tmp_path / "Chart.yaml").write_text(json.dumps(parent))
+    values = {"enabled": True, "images": {"light": "light:1"}, "operator": pod}
+    (tmp_path / "values.yaml").write_text(json.dumps({"tokenyard": values}))
+    text = run("helm", "template", "ml", tmp_path, env={"PATH": cluster_tools}).stdout
+    objects = {body["kind"]: body for body in yaml.safe_load_all(text) if body}
+
+    Settings.model_validate_json(objects["ConfigMap"]["data"]["settings.json"])
+    spec = objects["Deployment"]["spec"]
+    meta, made = spec["template"]["metadata"], spec["template"]["spec"]
+    assert (spec["replicas"], meta["labels"]["a"], meta["annotations"]["c"]) == (3, "b", "d")
+    assert (made["priorityClassName"], made["affinity"]) == ("high", pod["affinity"])
+    assert "PriorityClass" not in objects

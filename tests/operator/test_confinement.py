@@ -1,6 +1,7 @@
 """What an engine can and cannot do in a real pod."""
 
 import json
+import os
 import re
 
 import pytest
@@ -8,7 +9,7 @@ import yaml
 
 from tests.support.cluster import ROOT
 from tests.support.operator import pull_secret, resource
-from tests.support.operator_node import claim, in_pod, mock
+from tests.support.operator_node import claim, in_pod, mock, small
 from tests.support.processes import eventually
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render import pod_template
@@ -53,10 +54,31 @@ def test_the_manuals_recipe_for_rdma_lets_an_engine_lock_memory(node, on_node):
     assert outcome("recipe", **recipe) == "locked"
 
 
+def test_a_claim_that_only_root_may_write_is_named(on_node, tmp_path):
+    tmp_path.chmod(0o755)
+    claim(on_node, "of-root", tmp_path)
+    on_node.create(mock(cache={"claim": "of-root"}))
+    assert "Permission denied" in on_node.wait("chat", "Stalled", "CacheNotWritable", timeout=400)["message"]
+
+
+def test_the_sidecar_of_vllm_rs_starts_with_a_claim_and_reads_the_hubs_cache(node, on_node, tmp_path):
+    tmp_path.chmod(0o777)
+    claim(on_node, "cache", tmp_path)
+    idle = in_pod(containers=[{"name": "engine", "command": ["sleep", "infinity"]}])
+    on_node.create(small(engine={"server": "vllm-rs"}, cache={"claim": "cache"}, workers=idle))
+    eventually(
+        lambda: [p for p in on_node.pods("chat").values() if p["status"]["phase"] == "Running"], 300, 0.5
+    )
+    (tmp_path / "huggingface/hub/models--a").mkdir()
+    command = ("-c", "sidecar", "--", "sh", "-c", "ls $HF_HOME/hub")
+    assert node.kubectl("exec", "-n", on_node.namespace, *on_node.pods("chat"), *command) == "models--a\n"
+
+
 def test_on_a_shared_claim_an_engine_writes_only_its_own_folders_and_the_hubs(node, on_node, tmp_path):
     for folder in (tmp_path, tmp_path / "llama", tmp_path / "deployments", tmp_path / "deployments/other"):
         folder.mkdir(exist_ok=True)
-        folder.chmod(0o777)
+        folder.chmod(0o755)
+        os.chown(folder, Settings().run_as_user, 0)
     claim(on_node, "shared", tmp_path)
     on_node.create(mock(model="pvc://shared/llama", cache={"claim": "shared"}))
     on_node.wait("chat", "Ready", timeout=400)

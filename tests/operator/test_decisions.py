@@ -22,7 +22,9 @@ POOL_EDITS = {
     "autoscaling.idleAfter": "9s",
     "gpus": 2,
     "gpuResource": "amd.com/gpu",
+    "gpuClaim": "h100",
     "rollout": "Replace",
+    "protectLoneReplica": True,
     "drainTimeout": "9s",
     "sharedMemory": "1Gi",
     "args": ["--allowed-origins", '["https://a.example"]', "--seed=1"],
@@ -50,6 +52,9 @@ EDITS = {
     "frontend.replicas": 3,
     "frontend.service.type": "NodePort",
     "frontend.service.annotations": {"a": "b"},
+    "frontend.service.loadBalancerSourceRanges": ["192.0.2.0/24"],
+    "frontend.service.externalTrafficPolicy": "Local",
+    "frontend.limits.drainDelay": "9s",
     "frontend.allowFrom": [{"podSelector": {}}],
     "frontend.allowedOrigins": ["https://a.example"],
     "frontend.pathPrefix": "/small",
@@ -79,6 +84,7 @@ EDITS = {
     "mediaHosts": ["a.example"],
     "adapters": [{"name": "a", "source": "org/a"}],
     "cache.claim": "other",
+    "cache.kvMemory": "9Gi",
     "cache.size": "9Gi",
     "cache.sharedBetweenCallers": True,
     "networkPolicy": False,
@@ -88,6 +94,7 @@ EDITS = {
 CONTEXTS = {
     "autoscaling": lambda pool: {pool: {"autoscaling": {"max": 2}}},
     "huggingFace": lambda _: {"credentials": {"huggingFace": {"secret": "hub"}}},
+    "service": lambda _: {"frontend": {"service": {"type": "LoadBalancer"}}},
     "adapters": lambda _: {"capabilities": {"lora": True}},
 }
 
@@ -155,7 +162,7 @@ def test_a_spec_that_worked_long_ago_gets_the_current_defaults_and_a_preflight()
 
 def test_replace_outwaits_a_long_drain_before_it_rolls_back():
     pool = {"rollout": "Replace", "drainTimeout": "10m"}
-    cluster = Simulation(workers=pool)
+    cluster = Simulation({"patience": "1m"}, workers=pool)
     cluster.fate["workers"] = NO_GPU
     cluster.now = 620
     assert cluster.apply(model="org/other", workers=pool).condition("Stalled")["status"] == "False"

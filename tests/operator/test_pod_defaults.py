@@ -5,6 +5,7 @@ import yaml
 
 from tests.support.cluster import ROOT
 from tests.support.operator import resource
+from tests.support.operator_node import in_pod
 from tests.support.simulation import LOADING, Simulation
 from tokenyard_api.options import BridgeOptions, FrontendOptions, SidecarOptions
 from tokenyard_api.resource import InferenceDeployment
@@ -18,8 +19,13 @@ COMPILERS = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 COMPILERS += ("FLASHINFER_WORKSPACE_BASE", "TILELANG_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def pod(role="workers", name="chat", **spec):
-    return pod_template(InferenceDeployment.parse(resource(name, **spec)), role, Settings())["spec"]
+def template(role="workers", name="chat", settings=None, **spec):
+    parsed = InferenceDeployment.parse(resource(name, **spec))
+    return pod_template(parsed, role, Settings.model_validate(settings or {}))
+
+
+def pod(role="workers", **spec):
+    return template(role, **spec)["spec"]
 
 
 def main(role="workers", **spec):
@@ -209,3 +215,62 @@ def test_variables_expand_in_the_users_order_and_in_args(server):
     assert any(word.endswith("-name=$(MAX_LEN)") for word in command)
     options = SidecarOptions.parse(as_started(worker["initContainers"][0])[1][3:])
     assert list(options.engine_arg[-2:]) == (command[-2:] if server == "vllm-rs" else [])
+
+
+@pytest.mark.parametrize(
+    ("spec", "requests"),
+    [
+        ({"workers": {"gpus": 4}}, {"cpu": "8000m", "memory": "32Gi"}),
+        ({"workers": {"gpus": 0}, "cache": {"size": "200Gi"}}, {"ephemeral-storage": "200Gi"}),
+        ({"workers": {"resources": {"requests": {"cpu": 1}, "limits": {"memory": "4Gi"}}}}, {"cpu": 1}),
+        ({"settings": {"requestsPerGpu": {"cpu": 0.5, "memory": "0Gi"}}}, {"cpu": "500m"}),
+        (
+            {"workers": in_pod(containers=[{"name": "engine", "resources": {"limits": {"cpu": 1}}}])},
+            {"memory": "8Gi"},
+        ),
+    ],
+)
+def test_an_engine_requests_room_for_each_gpu_and_for_its_cache(spec, requests):
+    assert main(**spec)["resources"]["requests"] == requests
+
+
+def test_a_frontend_takes_connections_for_as_long_as_a_load_balancer_needs():
+    limits = {"frontend": {"limits": {"drainDelay": "6m"}}}
+    assert frontend(**limits).drain_delay == 360 < pod("frontend", **limits)["terminationGracePeriodSeconds"]
+
+
+def test_no_volume_of_a_frontend_keeps_its_node_from_being_removed():
+    made = template("frontend", capabilities={"lora": True})
+    safe = made["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"]
+    assert safe.split(",") == [volume["name"] for volume in made["spec"]["volumes"] if "emptyDir" in volume]
+
+
+def test_a_mesh_takes_only_the_apis_port():
+    made = template("frontend")
+    notes, istio = made["metadata"]["annotations"], "traffic.sidecar.istio.io"
+    ports = {str(port["containerPort"]) for port in made["spec"]["containers"][0]["ports"]}
+    assert ports - set(notes[f"{istio}/excludeInboundPorts"].split(",")) == {"8000"}
+    of_link = {str(p["containerPort"]) for p in pod()["initContainers"][0]["ports"] if p["name"] != "status"}
+    assert set(notes[f"{istio}/excludeOutboundPorts"].split(",")) == of_link
+    assert template()["metadata"]["annotations"][f"{istio}/includeInboundPorts"] == ""
+
+
+def test_spans_do_not_go_to_the_proxy():
+    settings = {"proxy": {"url": "http://squid"}, "tracing": {"endpoint": "http://collector.otel:4317"}}
+    assert "collector.otel" in variables(main(settings=settings))["no_proxy"].split(",")
+
+
+def test_a_pool_is_looked_up_by_its_absolute_name():
+    assert frontend(settings={"clusterDomain": "k8s.example"}).workers == (
+        "chat-workers.default.svc.k8s.example.:9000",
+    )
+
+
+def test_no_mount_lies_in_a_read_only_one_that_lacks_its_folder():
+    """The container would not start. Only the claim's root has the folders that the others are made of."""
+    worker = pod(engine={"server": "vllm-rs"}, cache=CLAIM)
+    for container in (*worker["initContainers"], *worker["containers"]):
+        for outer in (m for m in container["volumeMounts"] if m.get("readOnly") and "subPath" in m):
+            assert not [
+                m for m in container["volumeMounts"] if m["mountPath"].startswith(f"{outer['mountPath']}/")
+            ]

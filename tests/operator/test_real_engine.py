@@ -1,8 +1,12 @@
 """Real vLLM in real pods: the preflight, each source of weights, and a prefill pool."""
 
 import json
+import os
+import re
 import shutil
+import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import boto3
 import pytest
@@ -10,15 +14,17 @@ from botocore.exceptions import BotoCoreError, ClientError
 from huggingface_hub import hf_hub_download
 
 from scripts.cluster.hub import GATED_MODEL, GATED_TOKEN
-from tests.support.cluster import MODEL
+from tests.support.cluster import MODEL, SCRIPTS
 from tests.support.frontends import http_client
-from tests.support.operator import secret
-from tests.support.operator_node import answer, claim, in_pod, small, steady_client
+from tests.support.operator import overlay, secret
+from tests.support.operator_node import answer, claim, in_pod, mock, small, steady_client
 from tests.support.pools import total
 from tests.support.processes import Process, eventually, free_port
+from tests.support.prometheus import await_data, dashboard_queries, monitoring_objects, prometheus
 from tokenyard_api import cpu
 from tokenyard_api.options import SIDECAR_STATUS_PORT
 from tokenyard_api.resource import KIND
+from tokenyard_operator.settings import Settings
 
 pytestmark = pytest.mark.node
 
@@ -72,8 +78,78 @@ def test_replace_keeps_the_only_gpu_serving_through_bad_edits(node, on_node, one
     assert on_node.pods("chat").keys() == pods
     seen = [on_node.list(kind) for kind in (KIND, "Pod", "Event", "ControllerRevision", "ConfigMap")]
     assert GATED_TOKEN not in json.dumps(seen) + node.kubectl(
-        "logs", "-n", "tokenyard", "deploy/tokenyard-operator"
+        "logs", "-n", "tokenyard", "--selector=app.kubernetes.io/name=tokenyard", "--tail=-1"
     )
+
+
+SLOW_HUB = f"""
+import asyncio, runpy, sys
+from aiohttp import web
+
+hub = runpy.run_path({str(SCRIPTS / "hub.py")!r})
+
+@web.middleware
+async def slowly(request, handler):
+    if request.method != "GET" or not request.path.endswith(".safetensors"):
+        return await handler(request)
+    print("weights for", request.remote, flush=True)
+    blob = hub["find_snapshot"](request).files()[request.match_info["path"]]
+    reply = web.StreamResponse(headers={{"Content-Length": str(blob.stat().st_size)}})
+    await reply.prepare(request)
+    with blob.open("rb") as file:
+        while piece := file.read(2**20):
+            await reply.write(piece)
+            await asyncio.sleep(0.08)
+    return reply
+
+app = web.Application(middlewares=[slowly])
+app.add_routes(hub["ROUTES"])
+web.run_app(app, host=sys.argv[1], port=int(sys.argv[2]))
+"""
+
+
+@pytest.mark.exhaustive
+def test_replace_downloads_the_weights_while_the_old_worker_serves(
+    node, node_admin, on_node, cluster_tools, tmp_path_factory
+):
+    folder, logs = tmp_path_factory.mktemp("claim"), tmp_path_factory.mktemp("logs")
+    folder.chmod(0o755)
+    os.chown(folder, Settings().run_as_user, 0)
+    claim(on_node, "cache", folder)
+    address, port = node_admin.list("Node")[0]["status"]["addresses"][0]["address"], free_port()
+    workers = {"rollout": "Replace", "env": [{"name": "HF_ENDPOINT", "value": f"http://{address}:{port}"}]}
+    on_node.create(mock(servedName="m", workers=workers, cache={"claim": "cache"}))
+    on_node.wait("chat", "Ready", timeout=400)
+    old = on_node.pods("chat").keys()
+
+    def shows_progress():
+        return re.search(
+            r"0\.\d\d GB so far, at [1-9][\d.]+ MB/s", on_node.conditions("chat")["Ready"]["message"]
+        )
+
+    with Process(
+        [node.state / "enter", sys.executable, "-c", SLOW_HUB, address, str(port)], logs / "hub"
+    ) as hub:
+        on_node.edit("chat", model=MODEL, engine={"server": "bridge", "args": [SHORT]})
+        on_node.wait("chat", "Reconciling", "Preflight")
+        eventually(shows_progress, timeout=400, interval=0.5)
+        (preflight,) = on_node.pods("chat", "preflight").values()
+        assert on_node.pods("chat").keys() == old and answer(node, on_node, "chat", "m")
+        on_node.wait("chat", "Ready", timeout=800)
+        assert "Paris" in answer(node, on_node, "chat", "m")
+        assert re.findall(r"weights for (\S+)", hub.output()) == [preflight["status"]["podIP"]]
+
+    objects = monitoring_objects(cluster_tools)
+    with prometheus(node, objects, logs) as query:
+        of_vllm = [text for text in dashboard_queries(objects, on_node.namespace, "chat") if "vllm:" in text]
+        assert len(of_vllm) == 4 and all(await_data(query, text) for text in of_vllm)
+
+
+@pytest.mark.exhaustive
+def test_a_full_cache_is_named(on_node):
+    small_disk = in_pod(volumes=[{"name": "cache", "emptyDir": {"medium": "Memory", "sizeLimit": "32Mi"}}])
+    on_node.create(small(model=MODEL, engine={"args": [SHORT]}, workers=small_disk))
+    on_node.wait("chat", "Stalled", "CacheFull", timeout=400)
 
 
 @pytest.fixture
@@ -116,14 +192,16 @@ def test_weights_come_from_an_object_store_or_a_claim_and_blocks_from_a_prefill_
     folder.chmod(0o755)
     shutil.copytree(snapshot(), folder / "small", copy_function=shutil.copyfile)
     claim(on_node, "models", folder)
-    on_node.create(
-        secret("s3", S3_KEYS | {"AWS_ENDPOINT_URL": object_store, "AWS_DEFAULT_REGION": "us-east-1"})
-    )
-    common = {"engine": {"args": [SHORT]}, "workers": {"env": [NO_HUB]}}
+    # By a name under which, as with MinIO or Ceph, no bucket has a name of its own.
+    address = urlsplit(object_store).hostname
+    endpoint = object_store.replace(address, "store.example")
+    on_node.create(secret("s3", S3_KEYS | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}))
+    named = in_pod(hostAliases=[{"ip": address, "hostnames": ["store.example"]}])
+    common = {"engine": {"args": [SHORT]}, "workers": {"env": [NO_HUB]} | named}
     on_node.create(
         small("s3", model="s3://models/small", credentials={"objectStore": {"secret": "s3"}}, **common)
     )
-    pool = small()["spec"]["workers"] | common["workers"]
+    pool = overlay(small()["spec"]["workers"], common["workers"])
     on_node.create(small("pvc", model="pvc://models/small", prefill=pool, **common))
     for name in ("s3", "pvc"):
         on_node.wait(name, "Ready", timeout=800)

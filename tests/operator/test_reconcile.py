@@ -48,7 +48,7 @@ def test_five_lines_become_a_ready_deployment(kube, kubectl, chat):
     body = kube.get(KIND, "chat")
     assert {kind: c["status"] for kind, c in kube.conditions("chat").items()} == {
         **dict.fromkeys(("Ready", "Available", "CredentialsReady", "WorkersReady"), "True"),
-        **dict.fromkeys(("FrontendReady", "CapabilitiesMet"), "True"),
+        **dict.fromkeys(("FrontendReady", "CapabilitiesMet", "UpToDate"), "True"),
         **dict.fromkeys(("Reconciling", "Stalled"), "False"),
     }
     assert body["status"]["capabilities"]["tasks"] == ["generate"]

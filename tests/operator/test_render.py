@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.support.operator import resource
 from tokenyard_api.options import BridgeOptions, FrontendOptions, SidecarOptions
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_operator.render import pod_template, render
+from tokenyard_operator.decide.revisions import Revision
+from tokenyard_operator.render import pod_template, render, template_warnings
 from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.render.preflight import preflight_pod
 from tokenyard_operator.settings import Settings
@@ -92,7 +93,7 @@ def test_gpus_among_the_resources_are_refused_unless_they_agree(gpus, amounts, k
 def test_gpus_come_with_shared_memory_of_a_settable_size():
     spec = pod(workers={"gpus": 2, "sharedMemory": "16Gi"}, engine={"args": ["-tp", "2"]})
     (engine,) = spec["containers"]
-    assert engine["resources"] == {"limits": {"nvidia.com/gpu": 2}}
+    assert engine["resources"]["limits"] == {"nvidia.com/gpu": 2}
     assert by_name(engine["volumeMounts"])["shm"]["mountPath"] == "/dev/shm"
     assert by_name(spec["volumes"])["shm"]["emptyDir"] == {"medium": "Memory", "sizeLimit": "16Gi"}
 
@@ -175,7 +176,13 @@ TOKEN = {"name": "token", "projected": {"sources": [{"serviceAccountToken": {"pa
         (in_engine(securityContext={"capabilities": {"add": ["IPC_LOCK"]}}), "privileged", True),
         (in_engine(securityContext=DELETE), "privileged", True),
         ({"securityContext": {"runAsUser": 0, "runAsNonRoot": False}}, "privileged", True),
-        ({"initContainers": [{"name": "x", "securityContext": {"privileged": True}}]}, "privileged", True),
+        (
+            {"initContainers": [{"name": "x", "image": "x", "securityContext": {"privileged": True}}]},
+            "privileged",
+            True,
+        ),
+        (in_engine(livenessProbe={"httpGet": {"host": "192.0.2.7"}}), "hostNamespaces", True),
+        (in_engine(lifecycle={"postStart": {"tcpSocket": {"host": "192.0.2.7"}}}), "hostNamespaces", True),
         ({"serviceAccountName": "admin"}, "serviceAccounts", ["admin"]),
         ({"serviceAccount": "admin"}, "serviceAccounts", ["admin"]),
         ({"automountServiceAccountToken": DELETE}, "serviceAccounts", ["default"]),
@@ -246,7 +253,8 @@ PLACES = [
 ITEM = st.fixed_dictionaries(
     {"name": st.sampled_from(["engine", "sidecar", "other", 1, None])},
     optional=dict.fromkeys(
-        ("$patch", "env", "securityContext"), st.sampled_from(["delete", "replace", None, [1], {}])
+        ("$patch", "env", "securityContext", "resources", "lifecycle", "livenessProbe"),
+        st.sampled_from(["delete", "replace", None, [1], {}]),
     ),
 )
 
@@ -258,13 +266,16 @@ ITEM = st.fixed_dictionaries(
 def test_any_template_is_refused_clearly_or_keeps_the_engine(place, template):
     for step in reversed(place.split(".")):
         template = {step: template}
+    template_warnings(InferenceDeployment.parse(resource(workers={"podTemplate": template})), Settings())
     with suppress(TemplateRefused):
         assert "engine" in by_name(pod(workers={"podTemplate": template})["containers"])
 
 
 def test_the_preflight_needs_no_gpu_and_gets_no_traffic():
     parsed = InferenceDeployment.parse(resource(workers={"resources": {"requests": {"memory": "500Gi"}}}))
-    check = preflight_pod(parsed, "workers", Settings(), "abc", pod_template(parsed, "workers", Settings()))
+    check = preflight_pod(
+        parsed, Settings(), Revision.of(pod_template(parsed, "workers", Settings()), "", "").template
+    )
     (engine,) = check["spec"]["containers"]
     assert BridgeOptions.parse_with_engine_args(arguments(engine))[0].preflight
     assert not any(word in json.dumps(engine["resources"]) for word in ("gpu", "500Gi"))
@@ -297,9 +308,9 @@ def test_kv_memory_is_offloaded_to_and_is_counted_as_shared_memory_and_as_a_requ
     assert "--kv-offloading-size=64" in engine_flags(cache=cache)
     assert "--kv-offloading-size=32" in engine_flags(cache=cache, workers={"gpus": 2, "args": ["-dp 2"]})
     assert by_name(rendered["volumes"])["shm"]["emptyDir"]["sizeLimit"] == str(72 * 2**30)
-    assert rendered["containers"][0]["resources"]["requests"] == {"memory": "64Gi"}
+    assert rendered["containers"][0]["resources"]["requests"]["memory"] == "72Gi"
     limited = pod(cache=cache, workers={"resources": {"limits": {"memory": "96Gi"}}})
-    assert "requests" not in limited["containers"][0]["resources"]
+    assert "memory" not in limited["containers"][0]["resources"]["requests"]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ REFUSED = [
     (resource(workers={"autoscaling": {"min": 3, "max": 2}}), "min must not be above max"),
     (resource(workers={"autoscaling": {"min": 0}}), "spec.workers.autoscaling.max"),
     (resource(adapters=[SQL]), "adapters need capabilities.lora"),
-    (resource(adapters=[SQL, SQL], capabilities={"lora": True}), "a name of its own"),
+    (resource(adapters=[SQL, SQL], capabilities={"lora": True}), "adapters"),
     (resource(adapters=[SQL], servedName="sql", capabilities={"lora": True}), "which is not the model's"),
     (
         resource(adapters=[SQL | {"source": "s3://b/a"}], capabilities={"lora": True}),
@@ -59,6 +59,13 @@ REFUSED = [
     (resource(frontend={"allowFrom": [{"namespaceSelecter": {}}]}), "namespaceSelecter"),
     (resource(frontend={"allowFrom": [{"podSelector": {}}]}, networkPolicy=False), "needs networkPolicy"),
     (resource(frontend={"allowedOrigins": ["app.example.com"]}), "spec.frontend.allowedOrigins[0]"),
+    (resource(workers={"gpus": 0, "gpuClaim": "h100"}), "gpuClaim needs gpus"),
+    (resource(workers={"protectLoneReplica": True}, disruptionBudget=False), "needs disruptionBudget"),
+    (
+        resource(frontend={"service": {"loadBalancerSourceRanges": ["192.0.2.0/24"]}}),
+        "needs type LoadBalancer",
+    ),
+    (resource(frontend={"service": {"externalTrafficPolicy": "Local"}}), "needs type NodePort"),
     (resource(frontend={"pathPrefix": "small"}), "spec.frontend.pathPrefix"),
 ]
 ACCEPTED = [
@@ -66,6 +73,11 @@ ACCEPTED = [
     *(resource(model=model) for model in ("gpt2", "org/Name-3.2", "pvc://claim", "s3://b/a b/", "/m/é")),
     resource(cache={"sharedBetweenCallers": True}),
     resource(frontend={"allowFrom": [{"ipBlock": {"cidr": "192.0.2.0/24", "except": ["192.0.2.0/30"]}}]}),
+    resource(
+        servedName="m" * 1024,
+        capabilities={"lora": True},
+        adapters=[SQL | {"name": f"{number:a>128}"} for number in range(256)],
+    ),
     resource(workers=None, engine={"args": None}),
     resource(workers={"resources": {"limits": {"cpu": 0.5, "memory": "1Gi"}}}),
 ]

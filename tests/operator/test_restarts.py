@@ -1,22 +1,26 @@
 """The operator dies, is upgraded, or loses the API server."""
 
 import asyncio
+import copy
+import shutil
+import signal
 from contextlib import asynccontextmanager, suppress
 
 import aiohttp
+import httpx
 import pytest
 import yaml
 from kubernetes.aio import config
 from prometheus_client import REGISTRY
 
 from tests.support.cables import Cable
-from tests.support.operator import pull_secret, resource
+from tests.support.operator import Kube, Operator, pull_secret, resource
 from tests.support.processes import eventually
 from tokenyard_api.resource import KIND
 from tokenyard_operator.cluster.api import Api
 from tokenyard_operator.cluster.polling import Poller
 from tokenyard_operator.cluster.store import OWNED_KINDS, Key
-from tokenyard_operator.reconcile import Operator
+from tokenyard_operator.manager import Manager
 from tokenyard_operator.render.names import OWNER
 from tokenyard_operator.settings import Settings
 
@@ -76,11 +80,13 @@ async def in_this_process(operator, namespace, api_class):
     client = await config.new_client_from_config(str(operator.folder / "kubeconfig"))
     async with client, aiohttp.ClientSession() as http:
         api, others = api_class(client), asyncio.all_tasks()
-        running = Operator(api, Poller(api, http, settings), settings)
-        await running.start()
+        running = Manager(api, Poller(api, http, settings), settings)
+        await running.fill()
+        leading = asyncio.create_task(running.lead())
         try:
             yield running
         finally:
+            leading.cancel()
             for task in asyncio.all_tasks() - others:
                 task.cancel()
 
@@ -111,7 +117,7 @@ async def test_a_pass_over_an_unchanged_deployment_sends_no_write(kube, operator
             await finish_pass(first)
             assert running.api.writes and not [p for p in running.api.writes if p.endswith("/status")]
             running.api.writes.clear()
-            running._changed(Key(kube.namespace, "chat"))
+            running.wake(Key(kube.namespace, "chat"))
             await finish_pass(first + 1)
             assert running.api.writes == []
 
@@ -146,7 +152,7 @@ def test_an_upgrade_restarts_nothing_until_a_user_asks(kube, operator):
     kube.edit("chat", credentials={"registries": ["b", "a"]})
     kube.patch(KIND, "chat", {"metadata": {"annotations": {"team": "search"}}})
     kube.wait("chat", "Ready")
-    before, status = versions(kube), kube.get(KIND, "chat")["metadata"]["resourceVersion"]
+    before, ready = versions(kube), kube.conditions("chat")["Ready"]
     assert pods_ever_made(kube) <= 3
 
     try:
@@ -154,7 +160,8 @@ def test_an_upgrade_restarts_nothing_until_a_user_asks(kube, operator):
             operator.install(images={"light": "light:next", "worker": "worker:next"})
         wait_for_a_full_round(kube)
         eventually(lambda: versions(kube) == before, timeout=120, interval=0.5)
-        assert kube.get(KIND, "chat")["metadata"]["resourceVersion"] == status
+        assert "worker:1" in kube.wait("chat", "UpToDate", "OldImages", "False")["message"]
+        assert kube.conditions("chat")["Ready"] == ready
 
         kube.patch(KIND, "chat", {"metadata": {"annotations": {"tokenyard.dev/refresh": "now"}}})
         eventually(
@@ -216,3 +223,55 @@ async def test_an_edit_is_seen_after_the_watches_have_gone_silent(kube, operator
     finally:
         restart(direct)
     assert len(kube.pods("chat")) == 2
+
+
+def test_one_replica_leads_and_another_takes_over_when_it_freezes_or_stops(kube, operator):
+    def leads(replica):
+        text = httpx.get(f"http://127.0.0.1:{replica.metrics_port}/metrics", trust_env=False).text
+        return "tokenyard_operator_leader 1.0" in text
+
+    other = copy.copy(operator)
+    other.start("--identity=other")
+    with other.process:
+        kube.create(resource())
+        kube.wait("chat", "Ready")
+        assert leads(operator) and not leads(other)
+
+        operator.process.signal_all(signal.SIGSTOP)
+        try:
+            kube.edit("chat", workers={"replicas": 2})
+            kube.wait("chat", "Ready")
+        finally:
+            operator.process.signal_all(signal.SIGCONT)
+        eventually(lambda: leads(other) and not leads(operator), interval=0.25)
+
+        other.process.signal_all(signal.SIGTERM)
+        assert other.process.popen.wait(60) == 0
+        assert (
+            Kube(kube.http, "tokenyard").get("Lease", "tokenyard-operator")["spec"].get("holderIdentity")
+            != "other"
+        )
+    kube.edit("chat", workers={"replicas": 3})
+    kube.wait("chat", "Ready")
+
+
+async def test_it_waits_for_an_api_server_that_is_down_when_it_starts(kube, operator, tmp_path):
+    through = yaml.safe_load((operator.folder / "kubeconfig").read_text())
+    cable = Cable(int(through["clusters"][0]["cluster"]["server"].rpartition(":")[2]))
+    through["clusters"][0]["cluster"] = {
+        "server": f"https://{cable.address}",
+        "insecure-skip-tls-verify": True,
+    }
+    (tmp_path / "kubeconfig").write_text(yaml.safe_dump(through))
+    shutil.copy(operator.folder / "settings.json", tmp_path)
+    late = Operator(operator.cluster, tmp_path, operator.release, {})
+    with operator.stopped():
+        kube.create(resource())
+        starting = asyncio.create_task(asyncio.to_thread(late.start))
+        await asyncio.to_thread(
+            eventually, lambda: late.process and "will list again" in late.process.output()
+        )
+        with late.process:
+            async with cable:
+                await starting
+                await asyncio.to_thread(kube.wait, "chat", "Ready")

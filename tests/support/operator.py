@@ -160,10 +160,11 @@ class Operator:
         (self.folder / "kubeconfig").write_text(yaml.safe_dump(kubeconfig))
         self.cluster.kubectl("wait", "--for=condition=Established", "crd/inferencedeployments.tokenyard.dev")
 
-    def start(self):
+    def start(self, *more):
         port = free_port()
         flags = (f"--settings={self.folder / 'settings.json'}", f"--status-port={port}")
-        flags += (f"--metrics-port={free_port()}",)
+        self.metrics_port = free_port()
+        flags += (f"--metrics-port={self.metrics_port}", f"--lease={self.release}-operator", *more)
         environment = {"KUBECONFIG": str(self.folder / "kubeconfig")}
         self.process = Process(
             ["python3", "-m", "tokenyard_operator", *flags], self.folder / "log", environment
@@ -217,6 +218,7 @@ def admin(control_plane, tmp_path_factory):
 def operator(control_plane, admin, tmp_path_factory):
     values = {
         "podTemplates": PRETEND_PODS,
+        "passLabels": ["cost-center", "kueue.x-k8s.io/*"],
         "pullSecret": {"name": "everyone", "namespaces": ["sharing-*"]},
         "allow": {"serviceAccounts": ["cloud"]},
     }

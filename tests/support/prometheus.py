@@ -1,5 +1,7 @@
 """Debian's Prometheus on the node, configured as the Prometheus operator would from the chart's objects."""
 
+import json
+import math
 import re
 from contextlib import contextmanager
 
@@ -8,7 +10,7 @@ import yaml
 
 from tests.support.cluster import run
 from tests.support.operator import CHART
-from tests.support.processes import Process, free_port
+from tests.support.processes import Process, eventually, free_port
 
 _EVERYTHING = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true"
 
@@ -21,6 +23,20 @@ def monitoring_objects(path):
     )
     text = run("helm", "template", "tokenyard", CHART, "-n", "tokenyard", *flags, env={"PATH": path}).stdout
     return list(yaml.safe_load_all(text))
+
+
+def dashboard_queries(objects, namespace, deployment):
+    (dashboard,) = (json.loads(o["data"]["tokenyard.json"]) for o in objects if o["kind"] == "ConfigMap")
+    for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+        text = target["expr"].replace("$namespace", namespace).replace("$deployment", deployment)
+        yield text.replace("$__rate_interval", "1m")
+
+
+def await_data(query, text):
+    def numbers():
+        return [value for value in query(text) if not math.isnan(value)]
+
+    return eventually(numbers, timeout=120, interval=1, tolerate=(httpx.HTTPError,))
 
 
 def _scrape_config(monitor, pods):

@@ -1,6 +1,7 @@
 """Runs the operator's pure decisions against a cluster that is only a few dictionaries."""
 
 import copy
+from datetime import UTC, datetime
 from itertools import count
 
 import msgspec
@@ -13,11 +14,16 @@ from tokenyard_operator.decide import credentials
 from tokenyard_operator.decide.observed import Observed, Pod, Polled
 from tokenyard_operator.decide.plan import plan
 from tokenyard_operator.decide.status import assess
+from tokenyard_operator.decide.upgrades import review
 from tokenyard_operator.render.names import REVISION, ROLE
 from tokenyard_operator.settings import Settings
 
 READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 LOADING = {"phase": "Running", "conditions": [{"type": "PodScheduled", "status": "True"}]}
+
+
+def stamp(seconds):
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
 def unschedulable(message):
@@ -50,6 +56,10 @@ class Simulation:
         self.spec = spec
         return self.settle()
 
+    def upgrade(self, **values):
+        self.settings = Settings.model_validate(self.settings.model_dump() | values)
+        return self.settle()
+
     def refresh(self):
         self.annotations["tokenyard.dev/refresh"] = str(next(self._serials))
         return self.settle()
@@ -58,19 +68,23 @@ class Simulation:
         for _ in range(20):
             before = copy.deepcopy((self.objects, self.pods, self.status))
             self.reconcile()
-            self._run_pods()
+            self.run_pods()
             if before == (self.objects, self.pods, self.status):
                 return self
         raise AssertionError("the operator does not come to rest")
 
-    def reconcile(self):
+    def resource(self):
         body = resource(**self.spec) | {"status": self.status}
         body["metadata"]["annotations"] = self.annotations
-        parsed = InferenceDeployment.parse(body)
-        wanted = plan(parsed, self.settings, self._observe(parsed))
+        return InferenceDeployment.parse(body)
+
+    def reconcile(self):
+        parsed = self.resource()
+        wanted = plan(parsed, self.settings, self.observe(parsed))
         kept = {key: body for key, body in self.objects.items() if key[1] in wanted.untouched}
         self.objects = kept | {(o["kind"], o["metadata"]["name"]): _as_stored(o) for o in wanted.objects}
-        self.status = assess(parsed, wanted, self._observe(parsed), None).model_dump(exclude_defaults=True)
+        status = assess(parsed, wanted, self.observe(parsed), review(parsed, self.settings, {}), None)
+        self.status = status.model_dump(exclude_defaults=True)
 
     def condition(self, kind):
         return next(each for each in self.status["conditions"] if each["type"] == kind)
@@ -90,7 +104,7 @@ class Simulation:
     def service(self):
         return self.objects["Service", "chat"]
 
-    def _observe(self, parsed):
+    def observe(self, parsed):
         checked = {
             need: credentials.check(need, self.secrets.get(need.name))
             for need in credentials.needs(parsed, self.settings)
@@ -105,12 +119,12 @@ class Simulation:
         polled = Polled({need: trouble for need, trouble in checked.items() if trouble}, {}, reports, {})
         return Observed(self.now, polled, pods, list(self.objects.values()), self.sizes)
 
-    def _run_pods(self):
+    def run_pods(self):
         for name in self.pods_of("preflight"):
             del self.pods[name]
         for (kind, name), body in self.objects.items():
             if kind == "Pod":
-                self._start(name, body, self.fate.get("preflight", {"phase": "Succeeded"}))
+                self.start(name, body, self.fate.get("preflight", {"phase": "Succeeded"}))
             elif kind == "Deployment":
                 self._roll(body["metadata"]["labels"][ROLE], body["spec"])
 
@@ -124,15 +138,15 @@ class Simulation:
         revision = template["metadata"]["labels"][REVISION]
         new = [name for name, pod in pods.items() if pod["metadata"]["labels"][REVISION] == revision]
         for _ in range(spec["replicas"] - len(new)):
-            self._start(f"{role}-{next(self._serials)}", template, self.fate.get(role, READY))
+            self.start(f"{role}-{next(self._serials)}", template, self.fate.get(role, READY))
         all_ready = len(new) >= spec["replicas"] and all(pods[name]["status"] == READY for name in new)
         hurries = spec["strategy"]["rollingUpdate"]["maxUnavailable"]
         for name in pods.keys() - new[: spec["replicas"]]:
             if all_ready or hurries or pods[name]["status"] != READY:
                 del self.pods[name]
 
-    def _start(self, name, template, status):
-        metadata = template["metadata"] | {"name": name, "uid": name}
+    def start(self, name, template, status):
+        metadata = template["metadata"] | {"name": name, "uid": name, "creationTimestamp": stamp(self.now)}
         self.pods[name] = {
             "metadata": metadata,
             "spec": template["spec"] | {"nodeName": "node-7"},

@@ -18,7 +18,7 @@ from scripts.models import commit, download
 from tests.support.engines import MODEL, SERVED_NAME, VLLM_ENVIRONMENT, VLLM_FLAGS, require_vllm
 from tests.support.processes import Process, eventually, free_port
 from tests.support.sidecars import Sidecar
-from tokenyard_operator.render.engine import KV_EVENTS_FLAG, KV_EVENTS_SOCKET
+from tokenyard_operator.render.engine import StockAddresses
 
 RUNNING = "TOKENYARD_TEST_VLLM_RS"
 
@@ -34,7 +34,7 @@ class VllmRs:
         self.address, self.url = f"127.0.0.1:{grpc_port}", f"http://127.0.0.1:{http_port}"
         self.flags = ("--host=127.0.0.1", f"--grpc-port={grpc_port}", f"--port={http_port}")
         self.flags += (f"--served-model-name={SERVED_NAME}", "--scheduling-policy=priority", *VLLM_FLAGS)
-        self.flags += (KV_EVENTS_FLAG.replace(KV_EVENTS_SOCKET, f"{KV_EVENTS_SOCKET}-{grpc_port}"),)
+        self.flags += (StockAddresses(kv_events=f"ipc://@tokenyard-kv-{grpc_port}").kv_events_flag,)
         self.process = None
 
     def start(self, folder, env=None, model=None):

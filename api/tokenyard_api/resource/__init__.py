@@ -27,6 +27,7 @@ class Metadata(Model):
     namespace: str = "default"
     uid: str = ""
     generation: int = 1
+    labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
 

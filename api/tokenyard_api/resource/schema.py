@@ -69,8 +69,9 @@ NO_NULLS = BeforeValidator(_without_nulls)
 LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 SUBDOMAIN = rf"{LABEL}(\.{LABEL})*"
 KEY_NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+DURATION = "([0-9]{1,6}(ms|s|m|h)){1,4}"
 
-Duration = Annotated[str, Field(pattern="^([0-9]{1,6}(ms|s|m|h)){1,4}$", max_length=32)]
+Duration = Annotated[str, Field(pattern=f"^{DURATION}$", max_length=32)]
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,11}(\.[0-9]{1,3})?(Ki|Mi|Gi|Ti|k|M|G|T)?$")]
 ObjectName = Annotated[str, Field(pattern=f"^{SUBDOMAIN}$", max_length=253)]
 LabelKey = Annotated[str, Field(pattern=f"^({SUBDOMAIN}/)?{KEY_NAME}$")]

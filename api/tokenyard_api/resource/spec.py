@@ -10,7 +10,7 @@ from pydantic import Field
 
 from tokenyard_api.capabilities import CAPABILITIES, Capability
 from tokenyard_api.options import EngineServer, FrontendOptions, PoolName, Task
-from tokenyard_api.resource.peers import Peers
+from tokenyard_api.resource.peers import Network, Peers
 from tokenyard_api.resource.schema import (
     NO_NULLS,
     SUBDOMAIN,
@@ -34,6 +34,9 @@ Host = Annotated[
     str, Field(pattern=r"^((\*\.)?[A-Za-z0-9][-A-Za-z0-9_.]*|([0-9a-f]*:){2,7}[0-9a-f]*)$", max_length=253)
 ]
 Limit = Annotated[int, Field(ge=1, le=2**31 - 1)]
+ServiceType = Literal["ClusterIP", "NodePort", "LoadBalancer"]
+# The API server keeps the names apart. A CEL rule that compares each with all others would cost too much.
+_BY_NAME = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]})
 
 
 class Engine(Model):
@@ -108,10 +111,15 @@ class Pool(Model):
     """GPUs for each pod, and the tensor parallelism unless `args` sets that. 0 runs on CPU."""
     gpu_resource: Annotated[str, Field(pattern=f"^{SUBDOMAIN}/[-A-Za-z0-9_.]+$")] = "nvidia.com/gpu"
     """The name under which nodes offer their GPUs."""
+    gpu_claim: ObjectName | None = None
+    """A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`. Set `gpus` to their
+    number."""
     rollout: Literal["Surge", "Replace"] = "Surge"
     """`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU."""
     drain_timeout: Duration | None = None
     """How long a pod that is leaving may go on with requests that cannot move to another (default: 5m)."""
+    protect_lone_replica: bool | None = None
+    """While the pool has one replica, refuse its eviction: its node's drain then waits (default: false)."""
     shared_memory: Size = "8Gi"
     """The size of the engine's `/dev/shm`."""
     args: Arguments = []
@@ -123,12 +131,38 @@ class Pool(Model):
     pod_template: Fragment = {}
     """Merged into the pod, as by `kubectl patch`. The containers are named `engine` and `sidecar`."""
 
+    rules = (
+        Rule(
+            "!has(self.gpuClaim) || self.gpus > 0",
+            lambda pool: pool.gpu_claim is None or pool.gpus > 0,
+            "gpuClaim needs gpus, the number of GPUs that it gives",
+        ),
+    )
+
 
 class Service(Model):
-    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    type: ServiceType = "ClusterIP"
     """The Service's type."""
     annotations: Annotated[dict[str, str], NO_NULLS] = {}
     """The Service's annotations."""
+    load_balancer_source_ranges: Annotated[list[Network], Field(max_length=256)] = []
+    """The networks that a `LoadBalancer` admits, such as `192.0.2.0/24` (default: all)."""
+    external_traffic_policy: Literal["Cluster", "Local"] | None = None
+    """`Local` keeps the address of a client from outside the cluster (default: `Cluster`)."""
+
+    rules = (
+        Rule(
+            "!has(self.loadBalancerSourceRanges) || size(self.loadBalancerSourceRanges) == 0"
+            " || self.type == 'LoadBalancer'",
+            lambda service: not service.load_balancer_source_ranges or service.type == "LoadBalancer",
+            "loadBalancerSourceRanges needs type LoadBalancer",
+        ),
+        Rule(
+            "!has(self.externalTrafficPolicy) || self.type != 'ClusterIP'",
+            lambda service: service.external_traffic_policy is None or service.type != "ClusterIP",
+            "externalTrafficPolicy needs type NodePort or LoadBalancer",
+        ),
+    )
 
 
 class Limits(Model):
@@ -161,6 +195,9 @@ class Limits(Model):
     """How long an idle connection stays open."""
     drain_timeout: Duration = f"{FrontendOptions.drain_timeout:.0f}s"
     """How long open requests may go on when a frontend is stopped."""
+    drain_delay: Duration | None = None
+    """How long a frontend that is stopped still takes new connections, until every load balancer has
+    forgotten it (default: 5s)."""
 
 
 class Frontend(Model):
@@ -296,7 +333,7 @@ class Spec(Model):
     """What to switch on. `status.capabilities` shows what the engines really have."""
     media_hosts: Annotated[list[Host], Field(max_length=256)] = []
     """Hosts that image URLs may name, such as `cdn.example.com` or `*.example.com`. `data:` always works."""
-    adapters: Annotated[list[Adapter], Field(max_length=256)] = []
+    adapters: Annotated[list[Adapter], Field(max_length=256), _BY_NAME] = []
     """LoRA adapters. They are loaded and unloaded without restarting a pod."""
     cache: Cache | None = None
     """Holds weights and compile caches (default: node disk, for the life of the pod)."""
@@ -342,8 +379,8 @@ class Spec(Model):
             "adapters need capabilities.lora",
         ),
         Rule(
-            "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name)"
-            " && a.name != (has(self.servedName) ? self.servedName : self.model))",
+            "!has(self.adapters)"
+            " || self.adapters.all(a, a.name != (has(self.servedName) ? self.servedName : self.model))",
             lambda spec: len({spec.name, *(a.name for a in spec.adapters)}) == 1 + len(spec.adapters),
             "each of the adapters needs a name of its own, which is not the model's",
         ),
@@ -351,6 +388,12 @@ class Spec(Model):
             "self.networkPolicy || !has(self.frontend.allowFrom) || size(self.frontend.allowFrom) == 0",
             lambda spec: spec.network_policy or not spec.frontend.allow_from,
             "frontend.allowFrom needs networkPolicy",
+        ),
+        Rule(
+            "self.disruptionBudget || !has(self.workers.protectLoneReplica)"
+            " || !self.workers.protectLoneReplica",
+            lambda spec: spec.disruption_budget or not spec.workers.protect_lone_replica,
+            "workers.protectLoneReplica needs disruptionBudget",
         ),
         *(_server_rule(capability) for capability in CAPABILITIES),
         *(_task_rule(capability) for capability in CAPABILITIES if capability.generates),

@@ -15,7 +15,7 @@ class _Report(Model):
 class Condition(_Report):
     type: str
     """Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady,
-    CapabilitiesMet or AdaptersReady."""
+    CapabilitiesMet, AdaptersReady or UpToDate."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -76,6 +76,10 @@ class Status(_Report):
     """The generation that this describes."""
     conditions: list[Condition] = []
     """The state of each part, and of the whole."""
+    warnings: list[str] = []
+    """What in a `podTemplate` breaks or bypasses the operator's own parts."""
+    observed_refresh: str | None = None
+    """The value of the annotation `tokenyard.dev/refresh` that this describes."""
     url: str | None = None
     """The base URL for clients in the cluster."""
     served_name: str | None = None

@@ -42,6 +42,9 @@ spec:
     - name: URL
       type: string
       jsonPath: .status.url
+    - name: Up-to-date
+      type: string
+      jsonPath: .status.conditions[?(@.type=="UpToDate")].status
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -187,6 +190,12 @@ spec:
                     description: The name under which nodes offer their GPUs.
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
                     type: string
+                  gpuClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`.
+                      Set `gpus` to their number.
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
@@ -200,6 +209,10 @@ spec:
                     type: string
                     description: 'How long a pod that is leaving may go on with requests that cannot move to another
                       (default: 5m).'
+                  protectLoneReplica:
+                    type: boolean
+                    description: 'While the pool has one replica, refuse its eviction: its node''s drain then waits
+                      (default: false).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -264,6 +277,9 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations: &id006
+                - message: gpuClaim needs gpus, the number of GPUs that it gives
+                  rule: '!has(self.gpuClaim) || self.gpus > 0'
                 default: {}
                 description: The pods that run the model.
               prefill:
@@ -316,6 +332,12 @@ spec:
                     description: The name under which nodes offer their GPUs.
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
                     type: string
+                  gpuClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`.
+                      Set `gpus` to their number.
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
@@ -327,6 +349,10 @@ spec:
                     type: string
                     description: 'How long a pod that is leaving may go on with requests that cannot move to another
                       (default: 5m).'
+                  protectLoneReplica:
+                    type: boolean
+                    description: 'While the pool has one replica, refuse its eviction: its node''s drain then waits
+                      (default: false).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -388,6 +414,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations: *id006
                 description: Pods that work through long prompts, so that `workers` only decode.
               encode:
                 properties:
@@ -439,6 +466,12 @@ spec:
                     description: The name under which nodes offer their GPUs.
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[-A-Za-z0-9_.]+$
                     type: string
+                  gpuClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A ResourceClaimTemplate that gives each pod its GPUs, in place of `gpuResource`.
+                      Set `gpus` to their number.
                   rollout:
                     default: Surge
                     description: '`Surge` starts new pods beside the old ones. `Replace` needs no spare GPU.'
@@ -450,6 +483,10 @@ spec:
                     type: string
                     description: 'How long a pod that is leaving may go on with requests that cannot move to another
                       (default: 5m).'
+                  protectLoneReplica:
+                    type: boolean
+                    description: 'While the pool has one replica, refuse its eviction: its node''s drain then waits
+                      (default: false).'
                   sharedMemory:
                     default: 8Gi
                     description: The size of the engine's `/dev/shm`.
@@ -511,6 +548,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-validations: *id006
                 description: Pods that encode images for the other pools.
               frontend:
                 properties:
@@ -536,7 +574,28 @@ spec:
                         default: {}
                         description: The Service's annotations.
                         type: object
+                      loadBalancerSourceRanges:
+                        description: 'The networks that a `LoadBalancer` admits, such as `192.0.2.0/24` (default:
+                          all).'
+                        items:
+                          maxLength: 49
+                          pattern: ^[0-9a-fA-F.:]+/[0-9]{1,3}$
+                          type: string
+                        maxItems: 256
+                        type: array
+                      externalTrafficPolicy:
+                        enum:
+                        - Cluster
+                        - Local
+                        type: string
+                        description: '`Local` keeps the address of a client from outside the cluster (default: `Cluster`).'
                     type: object
+                    x-kubernetes-validations:
+                    - message: loadBalancerSourceRanges needs type LoadBalancer
+                      rule: '!has(self.loadBalancerSourceRanges) || size(self.loadBalancerSourceRanges) == 0 ||
+                        self.type == ''LoadBalancer'''
+                    - message: externalTrafficPolicy needs type NodePort or LoadBalancer
+                      rule: '!has(self.externalTrafficPolicy) || self.type != ''ClusterIP'''
                     default: {}
                     description: The Service that clients call.
                   allowFrom:
@@ -564,7 +623,7 @@ spec:
                                     type: string
                                   operator:
                                     description: How it is compared.
-                                    enum: &id006
+                                    enum: &id007
                                     - In
                                     - NotIn
                                     - Exists
@@ -576,7 +635,7 @@ spec:
                                       pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                                       type: string
                                     type: array
-                                required: &id007
+                                required: &id008
                                 - key
                                 - operator
                                 type: object
@@ -603,7 +662,7 @@ spec:
                                     type: string
                                   operator:
                                     description: How it is compared.
-                                    enum: *id006
+                                    enum: *id007
                                     type: string
                                   values:
                                     description: The values for `In` and `NotIn`.
@@ -611,7 +670,7 @@ spec:
                                       pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                                       type: string
                                     type: array
-                                required: *id007
+                                required: *id008
                                 type: object
                               type: array
                           type: object
@@ -739,6 +798,12 @@ spec:
                         maxLength: 32
                         pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
                         type: string
+                      drainDelay:
+                        maxLength: 32
+                        pattern: ^([0-9]{1,6}(ms|s|m|h)){1,4}$
+                        type: string
+                        description: 'How long a frontend that is stopped still takes new connections, until every
+                          load balancer has forgotten it (default: 5s).'
                     type: object
                     default: {}
                     description: Past these, a request is refused.
@@ -805,7 +870,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: &id008
+                    required: &id009
                     - secret
                     type: object
                     description: 'For `s3://`: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any other AWS_ variables.'
@@ -816,7 +881,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required: *id008
+                    required: *id009
                     type: object
                     description: Each entry is a key that clients may present, and its name is the caller's.
                 type: object
@@ -891,6 +956,9 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               cache:
                 properties:
                   claim:
@@ -945,10 +1013,12 @@ spec:
             - message: adapters need capabilities.lora
               rule: '!has(self.adapters) || size(self.adapters) == 0 || self.capabilities.lora'
             - message: each of the adapters needs a name of its own, which is not the model's
-              rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
-                a.name != (has(self.servedName) ? self.servedName : self.model))'
+              rule: '!has(self.adapters) || self.adapters.all(a, a.name != (has(self.servedName) ? self.servedName
+                : self.model))'
             - message: frontend.allowFrom needs networkPolicy
               rule: self.networkPolicy || !has(self.frontend.allowFrom) || size(self.frontend.allowFrom) == 0
+            - message: workers.protectLoneReplica needs disruptionBudget
+              rule: self.disruptionBudget || !has(self.workers.protectLoneReplica) || !self.workers.protectLoneReplica
             - message: task other than generate needs engine.server bridge or mock
               rule: '!(self.task != ''generate'') || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.tokenizer other than frontend needs engine.server bridge or mock
@@ -984,7 +1054,7 @@ spec:
                   properties:
                     type:
                       description: Available, Ready, Reconciling, Stalled, CredentialsReady, WorkersReady, FrontendReady,
-                        CapabilitiesMet or AdaptersReady.
+                        CapabilitiesMet, AdaptersReady or UpToDate.
                       type: string
                     status:
                       description: Whether it holds.
@@ -1017,6 +1087,14 @@ spec:
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
+              warnings:
+                description: What in a `podTemplate` breaks or bypasses the operator's own parts.
+                items:
+                  type: string
+                type: array
+              observedRefresh:
+                type: string
+                description: The value of the annotation `tokenyard.dev/refresh` that this describes.
               url:
                 type: string
                 description: The base URL for clients in the cluster.

@@ -16,7 +16,7 @@ labels: {{- include "tokenyard.labels" . | nindent 2 }}
 {{- end }}
 
 {{- define "tokenyard.settings" -}}
-{{ omit .Values "operator" "installCrd" "global" | merge (dict "operatorNamespace" .Release.Namespace) | toPrettyJson }}
+{{ omit .Values "enabled" "operator" "installCrd" "global" | merge (dict "operatorNamespace" .Release.Namespace) | toPrettyJson }}
 {{- end }}
 
 {{/* Secrets are read one by one, by name: the operator can neither list nor watch them. */}}

@@ -1,4 +1,7 @@
-"""Moves the rendered pods onto this machine: the same commands, with addresses and folders of their own."""
+"""The processes of a resource on this machine: those of its pods, with addresses and folders of their own.
+
+Only their variables come from the rendered pods, to which a `podTemplate` may add.
+"""
 
 import base64
 import os
@@ -8,17 +11,8 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from tokenyard_api.options import (
-    ENGINE_HTTP_PORT,
-    ENGINE_PORT,
-    BridgeOptions,
-    FrontendOptions,
-    MockOptions,
-    Options,
-    SidecarOptions,
-)
+from tokenyard_api.options import FrontendOptions, PoolName
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_api.resource.spec import Pool
 from tokenyard_cli import rendering
 from tokenyard_cli.documents import Document
 from tokenyard_cli.errors import Failure
@@ -29,10 +23,11 @@ from tokenyard_cli.up.supervisor import Container
 from tokenyard_operator.link import link_secret
 from tokenyard_operator.render import adapters
 from tokenyard_operator.render.caches import CACHE, POD_CACHE
-from tokenyard_operator.render.engine import KV_EVENTS_FLAG, KV_EVENTS_SOCKET
-from tokenyard_operator.render.names import FRONTEND, ROLE, Json
+from tokenyard_operator.render.engine import StockAddresses, StockServer, worker_processes
+from tokenyard_operator.render.frontend import frontend_options
+from tokenyard_operator.render.names import ENGINE, FRONTEND, ROLE, SIDECAR, Json
+from tokenyard_operator.render.pods import with_variables
 from tokenyard_operator.render.transfers import DATA_PORTS, SIDE_CHANNELS
-from tokenyard_operator.render.worker import ENGINE, SIDECAR
 from tokenyard_operator.settings import Settings
 
 # These rights of a template mean nothing here, so they are not refused.
@@ -77,13 +72,15 @@ class Layout:
         pods = _containers_by_role(rendering.objects(document, resource, _SETTINGS))
         self._links: list[str] = []
         workers = [
-            self._worker(f"{name}-{index}", pool, pods[name])
+            self._worker(f"{name}-{index}", name, pods[name])
             for name, pool in self._spec.pools.items()
             for index in range(pool.replicas)
         ]
         status_port = next(self._ports)
         self.status_url = f"http://{LOOPBACK}:{status_port}/status"
-        frontend = self._frontend(pods[FRONTEND][FRONTEND], port, status_port)
+        frontend = self._frontend(
+            frontend_options(resource, _SETTINGS), pods[FRONTEND][FRONTEND], port, status_port
+        )
         # In the order in which they stop.
         self.stages = [[frontend], *map(list, zip(*workers, strict=True))]
 
@@ -93,23 +90,22 @@ class Layout:
             (self._folder / name / file).write_text(text, encoding="utf-8")
         return str(self._folder / name)
 
-    def _resolve(self, container: Json) -> tuple[list[str], dict[str, str]]:
+    def _environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         """The user's own home and caches stay, in place of the pod's."""
-        variables = self._sources.variables(container)
-        words = [expand(word, variables) for word in (*container["command"], *container.get("args", []))]
         kept = {
-            k: v
-            for k, v in variables.items()
-            if k not in ("HOME", "USER") and not v.startswith((CACHE, POD_CACHE))
+            name: value
+            for name, value in variables.items()
+            if name not in ("HOME", "USER") and not value.startswith((CACHE, POD_CACHE))
         }
         # Nothing in the current folder may shadow a package, and sockets need a short path.
-        return words, os.environ | {"PYTHONSAFEPATH": "1", "TMPDIR": str(self._folder.parent)} | kept
+        return os.environ | {"PYTHONSAFEPATH": "1", "TMPDIR": str(self._folder.parent)} | kept
 
-    def _frontend(self, container: Json, port: int, status_port: int) -> Container:
-        words, environment = self._resolve(container)
-        keys = self._spec.credentials.api_keys
+    def _frontend(self, planned: FrontendOptions, container: Json, port: int, status_port: int) -> Container:
+        keys, api_keys = self._spec.credentials.api_keys, None
+        if keys:
+            api_keys = self._mount("keys", self._sources.entries("Secret", {"name": keys.secret}))
         options = replace(
-            FrontendOptions.parse(words[3:]),
+            planned,
             workers=tuple(self._links),
             host=LOOPBACK,
             port=port,
@@ -117,56 +113,60 @@ class Layout:
             status_port=status_port,
             link_tls=self._link_tls,
             adapters=self._adapters,
-            api_keys=self._mount("keys", self._sources.entries("Secret", {"name": keys.secret}))
-            if keys
-            else None,
+            api_keys=api_keys,
         )
-        return Container(FRONTEND, _command(options), environment, f"http://{LOOPBACK}:{status_port}/live")
+        variables = self._sources.variables(container)
+        command = _command(options.command(), container, variables)
+        return Container(
+            FRONTEND, command, self._environment(variables), f"http://{LOOPBACK}:{status_port}/live"
+        )
 
-    def _worker(self, name: str, pool: Pool, pod: Mapping[str, Json]) -> tuple[Container, Container]:
+    def _worker(self, name: str, pool: PoolName, pod: Mapping[str, Json]) -> tuple[Container, Container]:
         link_port, status_port, grpc_port, http_port, *side_ports = islice(self._ports, _PORTS_OF_A_WORKER)
         self._links.append(f"{LOOPBACK}:{link_port}")
         status, last_words = f"http://{LOOPBACK}:{status_port}", self._folder / f"{name}.termination-log"
-        moved = {
-            f"--grpc-port={ENGINE_PORT}": f"--grpc-port={grpc_port}",
-            f"--port={ENGINE_HTTP_PORT}": f"--port={http_port}",
-            KV_EVENTS_FLAG: KV_EVENTS_FLAG.replace(KV_EVENTS_SOCKET, f"ipc://{self._folder / name}.kv"),
-        }
 
-        words, environment = self._resolve(pod[ENGINE])
-        if pool.gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(islice(self._gpus, pool.gpus))
+        variables = self._sources.variables(pod[ENGINE])
+        environment = self._environment(variables)
+        if gpus := self._spec.pools[pool].gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(islice(self._gpus, gpus))
         if environment.pop(DATA_PORTS, None):
             environment |= {f"{c}_PORT": str(p) for c, p in zip(SIDE_CHANNELS, side_ports, strict=True)}
             environment.setdefault("UCX_NET_DEVICES", "lo")
-        if self._spec.engine.server == "vllm-rs":
-            address = f"{LOOPBACK}:{grpc_port}"
-            command = [sys.executable, *(moved.get(word, word) for word in words[1:])]
-        else:
-            # The engine asks for no credentials, so other users of the machine must not reach it.
-            address = f"unix:{self._folder / name}"
-            kind = MockOptions if self._spec.engine.server == "mock" else BridgeOptions
-            own, flags = kind.parse_with_engine_args(words[3:])
-            command = [*_command(replace(own, listen=address, termination_log=str(last_words))), "--", *flags]
-        engine = Container(
-            f"{name}-{ENGINE}", command, environment, f"{status}/engine/live", f"{status}/drain", last_words
-        )
 
-        words, environment = self._resolve(pod[SIDECAR])
-        rendered = SidecarOptions.parse(words[3:])
-        options = replace(
-            rendered,
+        addresses = StockAddresses(grpc_port, http_port, f"ipc://{self._folder / name}.kv")
+        planned = worker_processes(self._spec, pool, _SETTINGS, addresses)
+        flags = tuple(
+            expand(with_variables(word), variables) if word in planned.user_words else word
+            for word in planned.flags
+        )
+        sidecar = replace(
+            planned.sidecar,
             name=name,
-            engine=address,
             host=LOOPBACK,
             link_port=link_port,
             pipe_port=0,
             status_port=status_port,
             link_tls=self._link_tls,
             adapters=self._adapters,
-            engine_arg=tuple(moved.get(word, word) for word in rendered.engine_arg),
         )
-        return Container(f"{name}-{SIDECAR}", _command(options), environment, f"{status}/live"), engine
+        server = planned.engine
+        if isinstance(server, StockServer):
+            sidecar = replace(sidecar, engine=f"{LOOPBACK}:{grpc_port}", engine_arg=flags)
+        else:
+            # The engine asks for no credentials, so other users of the machine must not reach it.
+            sidecar = replace(sidecar, engine=f"unix:{self._folder / name}")
+            server = replace(server, listen=sidecar.engine, termination_log=str(last_words))
+
+        command = _command(
+            replace(planned, engine=server, flags=flags).engine_command(), pod[ENGINE], variables
+        )
+        engine = Container(
+            f"{name}-{ENGINE}", command, environment, f"{status}/engine/live", f"{status}/drain", last_words
+        )
+        variables = self._sources.variables(pod[SIDECAR])
+        command = _command(sidecar.command(), pod[SIDECAR], variables)
+        return Container(f"{name}-{SIDECAR}", command, self._environment(variables), f"{status}/live"), engine
 
 
 def _containers_by_role(objects: Sequence[Json]) -> dict[str, dict[str, Json]]:
@@ -180,5 +180,10 @@ def _containers_by_role(objects: Sequence[Json]) -> dict[str, dict[str, Json]]:
     }
 
 
-def _command(options: Options) -> list[str]:
-    return [sys.executable, *options.command()[1:]]
+def _command(planned: Sequence[str], container: Json, variables: Mapping[str, str]) -> list[str]:
+    """With this Python, and any `args` that a `podTemplate` has given the container."""
+    return [
+        sys.executable,
+        *planned[1:],
+        *(expand(str(word), variables) for word in container.get("args", [])),
+    ]

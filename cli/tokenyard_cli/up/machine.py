@@ -75,5 +75,8 @@ def fit(resource: InferenceDeployment) -> InferenceDeployment:
 
 
 def _without_gpus(resource: InferenceDeployment) -> InferenceDeployment:
-    pools = {str(name): pool.model_copy(update={"gpus": 0}) for name, pool in resource.spec.pools.items()}
+    pools = {
+        str(name): pool.model_copy(update={"gpus": 0, "gpu_claim": None})
+        for name, pool in resource.spec.pools.items()
+    }
     return resource.model_copy(update={"spec": resource.spec.model_copy(update=pools)})

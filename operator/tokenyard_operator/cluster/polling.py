@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import aiohttp
 import msgspec
@@ -12,9 +13,10 @@ from tokenyard_api.reports import FrontendReport, WorkerReport
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.cluster.api import Api
 from tokenyard_operator.decide import credentials
+from tokenyard_operator.decide.credentials import Need
 from tokenyard_operator.decide.observed import Pod
 from tokenyard_operator.decide.troubles import Trouble
-from tokenyard_operator.render.names import Json, Role, roles
+from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, roles
 from tokenyard_operator.render.pods import account_name
 from tokenyard_operator.settings import Settings
 
@@ -26,55 +28,74 @@ _REPORT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3, sock_read=3)
 Reports = dict[str, list[WorkerReport]]
 
 
+class Credentials(NamedTuple):
+    troubles: dict[Need, Trouble]
+    account_secrets: dict[Role, list[str]]
+    keys_version: str
+    # The chart's pull Secret, if this namespace may have it and it is sound.
+    shared_pull: Json | None
+
+
+class PodNews(NamedTuple):
+    """By pod. `Polled` explains each."""
+
+    reports: Reports
+    warnings: dict[str, list[tuple[str, str]]]
+    downloads: dict[str, str]
+
+
 class Poller:
     def __init__(self, api: Api, http: aiohttp.ClientSession, settings: Settings) -> None:
         self._api, self._http, self._settings = api, http, settings
         self._recent: dict[tuple[str, str, str], asyncio.Task[Json | None]] = {}
         self._recent_since = 0.0
 
-    async def secret_troubles(self, resource: InferenceDeployment) -> dict[credentials.Need, Trouble]:
-        troubles = {}
+    async def credentials(self, resource: InferenceDeployment) -> Credentials:
+        troubles, keys_version, shared_pull = {}, "", None
         for need in credentials.needs(resource, self._settings):
-            if trouble := credentials.check(need, await self._read("Secret", need.namespace, need.name)):
-                troubles[need] = trouble
-        return troubles
-
-    async def keys_version(self, resource: InferenceDeployment) -> str:
-        keys = resource.spec.credentials.api_keys
-        secret = await self._read("Secret", resource.metadata.namespace, keys.secret) if keys else None
-        return str(secret["metadata"]["resourceVersion"]) if secret else ""
-
-    async def shared_pull_secret(self, resource: InferenceDeployment) -> Json | None:
-        """The chart's pull Secret, if this namespace may have it and it is sound."""
-        if need := credentials.shared_need(resource, self._settings):
             secret = await self._read("Secret", need.namespace, need.name)
-            return None if credentials.check(need, secret) else secret
-        return None
-
-    async def account_secrets(self, resource: InferenceDeployment) -> dict[Role, list[str]]:
-        secrets = {}
+            if trouble := credentials.check(need, secret):
+                troubles[need] = trouble
+            elif need == credentials.shared_need(resource, self._settings):
+                shared_pull = secret
+            if secret and need.use == "apiKeys":
+                keys_version = secret["metadata"]["resourceVersion"]
+        account_secrets = {}
         for role in roles(resource.spec):
             name = account_name(resource, role, self._settings)
             account = await self._read("ServiceAccount", resource.metadata.namespace, name) or {}
-            secrets[role] = [item["name"] for item in account.get("imagePullSecrets", []) if item.get("name")]
-        return secrets
+            listed = account.get("imagePullSecrets", [])
+            account_secrets[role] = [item["name"] for item in listed if item.get("name")]
+        return Credentials(troubles, account_secrets, keys_version, shared_pull)
 
-    async def answers(self, frontends: Sequence[Pod]) -> dict[str, FrontendReport]:
+    async def news(self, namespace: str, pods: Sequence[Pod], previous: PodNews) -> PodNews:
+        frontends = [pod for pod in pods if pod.role == FRONTEND and pod.ready]
+        preflights = [pod for pod in pods if pod.role == PREFLIGHT and pod.alive and pod.phase == "Running"]
+        answers = await self.answers(frontends + [pod for pod in preflights if pod.address])
+        return PodNews(
+            _workers_known(frontends, answers, previous.reports),
+            {pod.name: await self._warnings(namespace, pod) for pod in pods if pod.is_being_set_up},
+            {
+                pod.name: w.detail
+                for pod in preflights
+                if pod.name in answers
+                for w in answers[pod.name].workers
+            },
+        )
+
+    async def answers(self, pods: Sequence[Pod]) -> dict[str, FrontendReport]:
         """Of those that answer in time."""
-        answers = await asyncio.gather(*(self._report(pod.address) for pod in frontends))
-        return {pod.name: answer for pod, answer in zip(frontends, answers, strict=True) if answer}
+        answers = await asyncio.gather(*(self._report(pod.address) for pod in pods))
+        return {pod.name: answer for pod, answer in zip(pods, answers, strict=True) if answer}
 
-    async def warnings(self, namespace: str, pods: Sequence[Pod]) -> dict[str, list[tuple[str, str]]]:
-        """The reason and message of each pod's warning Events, newest first."""
-        found = {}
-        for pod in pods:
-            pages = self._api.pages(
-                "Event", namespace, fieldSelector=f"involvedObject.uid={pod.uid},type=Warning"
-            )
-            events = [event async for page in pages for event in page["items"]]
-            events.sort(key=lambda event: event.get("lastTimestamp") or "", reverse=True)
-            found[pod.name] = [(event.get("reason", ""), event.get("message", "")) for event in events]
-        return found
+    async def _warnings(self, namespace: str, pod: Pod) -> list[tuple[str, str]]:
+        """The reason and message of each of its warning Events, newest first."""
+        pages = self._api.pages(
+            "Event", namespace, fieldSelector=f"involvedObject.uid={pod.uid},type=Warning"
+        )
+        events = [event async for page in pages for event in page["items"]]
+        events.sort(key=lambda event: event.get("lastTimestamp") or "", reverse=True)
+        return [(event.get("reason", ""), event.get("message", "")) for event in events]
 
     async def _read(self, kind: str, namespace: str, name: str) -> Json | None:
         if time.monotonic() - self._recent_since > _REUSE_SECONDS:
@@ -95,7 +116,9 @@ class Poller:
             return None
 
 
-def workers_known(frontends: Sequence[Pod], answers: dict[str, FrontendReport], previous: Reports) -> Reports:
+def _workers_known(
+    frontends: Sequence[Pod], answers: dict[str, FrontendReport], previous: Reports
+) -> Reports:
     """A silent frontend is taken at its last word. The load is left out, because it is always news."""
     known = previous | {
         name: [msgspec.structs.replace(worker, running=0, waiting=0) for worker in answer.workers]

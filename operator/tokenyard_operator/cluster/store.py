@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenyard_api.resource import KIND
 from tokenyard_operator.cluster import drift
 from tokenyard_operator.cluster.api import KINDS, Api
-from tokenyard_operator.render.names import OWNER, Json
+from tokenyard_operator.render.names import OWNER, PREFLIGHT, ROLE, Json, is_labelled_ours
 
 OWNED_KINDS = (
     "ConfigMap",
@@ -22,7 +22,16 @@ OWNED_KINDS = (
     "Service",
 )
 
-_METADATA = ("name", "namespace", "uid", "generation", "labels", "annotations", "deletionTimestamp")
+_METADATA = (
+    "name",
+    "namespace",
+    "uid",
+    "generation",
+    "labels",
+    "annotations",
+    "creationTimestamp",
+    "deletionTimestamp",
+)
 _KEPT = {
     KIND: ("spec", "status"),
     "ConfigMap": ("data",),
@@ -33,8 +42,8 @@ _KEPT = {
 _KEPT_OF_SPEC = {
     "Deployment": ("replicas",),
     "NetworkPolicy": ("ingress",),
-    "Pod": ("nodeName",),
-    "Service": ("type",),
+    "Pod": ("nodeName", "resourceClaims"),
+    "Service": ("type", "loadBalancerSourceRanges"),
 }
 
 
@@ -52,6 +61,17 @@ class Entry(NamedTuple):
     owner: str | None
     fingerprint: str
     edited: bool
+
+    @property
+    def is_orphan(self) -> bool:
+        """Made by an operator, but without an owner, as after a restore. A ReplicaSet adopts its own pods."""
+        meta = self.body["metadata"]
+        if self.owner or not is_labelled_ours(meta):
+            return False
+        return bool(self.body["kind"] != "Pod" or meta["labels"].get(ROLE) == PREFLIGHT)
+
+    def belongs_to(self, uid: str) -> bool:
+        return self.owner == uid or self.is_orphan
 
 
 def entry_of(kind: str, body: Json) -> Entry:

@@ -19,7 +19,9 @@ from tokenyard_operator.render.config import Pins
 
 
 def capabilities_met(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> Finding:
-    views = [view for rollout in pools for pod in rollout.updated(observed) for view in observed.routed(pod)]
+    views = [
+        view for rollout in pools for each in rollout.updated(observed) for view in observed.routed(each)
+    ]
     advertised = [(view, view.capabilities) for view in views if view.capabilities]
     before = condition({"status": resource.status}, "CapabilitiesMet")
     if not advertised and resource.spec.scales_to_zero and before and all(pool.proven for pool in pools):
@@ -37,7 +39,8 @@ def capabilities_met(resource: InferenceDeployment, pools: list[Rollout], observ
             # Who tokenizes is up to the frontends, which change after the workers.
             return Finding.of(replace(trouble, stalls=lacking.advertised_as != "tokenizer"))
     if why := next((view.tokenizer_fallback for view in views if view.tokenizer_fallback), None):
-        return Finding("True", "TokenizerFallback", f"The engine tokenizes: {why}")
+        cost = "Requests go through vLLM's own handlers, which is slower, and their streams cannot move."
+        return Finding("True", "TokenizerFallback", f"The engine tokenizes: {why.rstrip('.')}. {cost}")
     return Finding("True", "Advertised", "The workers have everything that was asked for.")
 
 
@@ -47,6 +50,8 @@ def common(advertised: list[reports.Capabilities]) -> Advertised | None:
         return None
     first, *others = map(msgspec.structs.asdict, advertised)
     agreed = {k: v if all(other[k] == v for other in others) else type(v)() for k, v in first.items()}
+    # Only the frontend's own token ids can be taken to another worker.
+    agreed["resume"] = agreed["resume"] and agreed["tokenizer"] == "frontend"
     return Advertised.model_validate(agreed)
 
 

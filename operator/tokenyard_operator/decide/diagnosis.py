@@ -4,25 +4,31 @@ import re
 from dataclasses import replace
 
 from tokenyard_api.failures import Reason, explain
-from tokenyard_operator.decide.observed import Observed, Pod, condition, moment
+from tokenyard_operator.decide.observed import Observed, Pod, Replica, condition, moment
 from tokenyard_operator.decide.troubles import Cause, Trouble
-from tokenyard_operator.render.names import Json
-from tokenyard_operator.render.worker import ENGINE
+from tokenyard_operator.render.caches import FOLDER_MAKER
+from tokenyard_operator.render.names import ENGINE, Json
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _REFUSED = re.compile(r"unauthorized|authoriz|authenticat|denied|forbidden|no basic auth", re.IGNORECASE)
 _NOT_FOUND = re.compile(r"not ?found|manifest unknown|invalid reference|not present", re.IGNORECASE)
-_EXTENDED_RESOURCE = re.compile(r"Insufficient [^\s/]+/")
+_EXTENDED_RESOURCE = re.compile(r"Insufficient [^\s/]+/|cannot allocate all claims")
 _VOLUME = re.compile(r"persistentvolume|volume node affinity|volume zone", re.IGNORECASE)
 _REJECTED = re.compile(
     r"OutOf|\w+AdmissionError|TopologyAffinityError|SMTAlignmentError|NodeAffinity|NodePorts"
 )
 _REJECTION_SECONDS = 300
+# Kubernetes makes a pod's claims from their templates at once.
+_CLAIMING_SECONDS = 20
 # How a process ends when the kubelet stops it.
 _STOPPED = (0, 137, 143)
 # The kubelet may report a pod as not ready a little after it has restarted the container.
 _REPORTING_LAG = 10
+
+
+def trouble_of(replica: Replica, observed: Observed) -> Trouble | None:
+    return next(filter(None, (diagnose(pod, observed) for pod in replica.pods)), None)
 
 
 def diagnose(pod: Pod, observed: Observed) -> Trouble | None:
@@ -30,6 +36,7 @@ def diagnose(pod: Pod, observed: Observed) -> Trouble | None:
         return None
     warnings = observed.polled.warnings.get(pod.name, [])
     troubles = (
+        _unclaimed(pod, observed.now),
         _unscheduled(pod),
         *(_unstarted(pod, container, warnings) for container in pod.containers),
         _unmounted(pod, warnings),
@@ -66,19 +73,40 @@ def rejection(pod: Pod, now: float) -> Trouble | None:
     return Trouble(Cause.POD_REJECTED, fact)
 
 
-def progress(pod: Pod, observed: Observed) -> tuple[str, str]:
-    """The reason and message for a pod that is on its way."""
-    if detail := next((view.detail for view in observed.views(pod) if view.detail), None):
-        return "Loading", f"Pod {pod.name}: {detail}"
+def progress(replica: Replica, observed: Observed) -> tuple[str, str]:
+    """The reason and message for a replica that is on its way."""
+    if detail := next((view.detail for view in observed.views(replica) if view.detail), None):
+        return "Loading", f"Pod {replica.name}: {detail}"
+    pod = next(pod for pod in replica.pods if not pod.ready)
     if condition(pod.body, "PodScheduled").get("status") != "True":
         return "Starting", f"Pod {pod.name} waits for a node."
     doing = "pulling its images and starting" if pod.phase == "Pending" else "starting"
     return "Starting", f"Pod {pod.name} is {doing}."
 
 
+def lacks_node(pod: Pod) -> bool:
+    return bool(condition(pod.body, "PodScheduled").get("reason") == "Unschedulable")
+
+
+def _unclaimed(pod: Pod, now: float) -> Trouble | None:
+    """The scheduler does not look at such a pod, and so says nothing."""
+    made = {claim["name"] for claim in pod.body.get("status", {}).get("resourceClaimStatuses", [])}
+    for claim in pod.body.get("spec", {}).get("resourceClaims", []):
+        template = claim.get("resourceClaimTemplateName")
+        if template and claim["name"] not in made and now > pod.created + _CLAIMING_SECONDS:
+            fact = f"Pod {pod.name} has got no claim from the ResourceClaimTemplate {template}"
+            return Trouble(
+                Cause.UNSCHEDULABLE, fact, advice="Create that in this namespace, or correct gpuClaim."
+            )
+    return None
+
+
 def _unscheduled(pod: Pod) -> Trouble | None:
     scheduled = condition(pod.body, "PodScheduled")
-    if scheduled.get("reason") != "Unschedulable":
+    if scheduled.get("reason") == "SchedulingGated":
+        fact = f"Pod {pod.name} is held by a scheduling gate, such as Kueue's"
+        return Trouble(Cause.UNSCHEDULABLE, fact, short_since=pod.created, advice="Check its queue's quota.")
+    if not lacks_node(pod):
         return None
     why = re.split(r"(no new claims to deallocate, )?preemption:", scheduled.get("message", ""))[0]
     reason = Cause.UNSCHEDULABLE
@@ -158,7 +186,7 @@ def _died(pod: Pod, container: Json, by_itself: bool) -> Trouble | None:
     reason, line = explain(death.get("message") or f"it ended with exit code {death['exitCode']}")
     if killed_for_memory:
         reason, line = Reason.HOST_OUT_OF_MEMORY, "it was killed for using more memory than its limit"
-    elif container["name"] != ENGINE:
+    elif container["name"] not in (ENGINE, FOLDER_MAKER):
         reason = Cause.CONTAINER_FAILED
     never_worked = unready_since <= moment(death.get("startedAt")) or not death.get("startedAt")
     looping = state.get("waiting", {}).get("reason") == "CrashLoopBackOff" and container["restartCount"] > 0

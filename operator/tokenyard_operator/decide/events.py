@@ -20,11 +20,19 @@ def events_for(resource: Json, status: Json, now: float) -> Iterator[Json]:
     before = resource.get("status", {})
     if (commit := status.get("commit")) and commit != before.get("commit"):
         yield _event(resource, "CommitPinned", f"Every pod loads the model's commit {commit}.", now)
+    for warning in status.get("warnings", []):
+        if warning not in before.get("warnings", []):
+            yield _event(resource, "PodTemplateWarning", warning, now, is_warning=True)
     old_name, name = before.get("servedName"), status.get("servedName")
     if old_name and name and name != old_name:
         message = f"The model is now served as {name}, and requests for {old_name} get 404. "
         message += "To keep a name when the model changes, set servedName."
         yield _event(resource, "NameChanged", message, now, is_warning=True)
+
+
+def undoing(resource: Json, change: str, now: float) -> Json:
+    message = f"A change from outside was undone: {change}. Make it in the InferenceDeployment instead."
+    return _event(resource, "ChangeUndone", message, now, is_warning=True)
 
 
 def _event(resource: Json, reason: str, message: str, now: float, is_warning: bool = False) -> Json:

@@ -1,5 +1,8 @@
 """The API's exposure during a rollout: what closes does so at once, and what opens waits."""
 
+from collections.abc import Sequence
+from ipaddress import ip_network
+
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.decide.observed import Observed
 from tokenyard_operator.decide.rollout import Rollout, WorkersApi
@@ -23,8 +26,7 @@ def expose(
     # An upgrade cuts no client off: a new default reaches the policy together with the pods.
     safe_defaults = frontend.running is None or has_safe_defaults(frontend.running.template)
     wanted = exposure_of(resource, settings, safe_defaults)
-    alive = [pod for pod in observed.pods_of(FRONTEND) if pod.alive]
-    if len(frontend.updated(observed)) == len(alive) and workers != WorkersApi.BOTH:
+    if len(frontend.updated(observed)) == len(observed.alive(FRONTEND)) and workers != WorkersApi.BOTH:
         return wanted
     return _narrower(wanted, _current(observed))
 
@@ -33,7 +35,8 @@ def _current(observed: Observed) -> Exposure:
     policy = next(iter(observed.find("NetworkPolicy", FRONTEND)), None)
     peers = admitted_peers(policy) if policy else None
     for service in observed.find("Service", FRONTEND):
-        return Exposure(service["spec"]["type"], service["metadata"].get("annotations", {}), peers)
+        spec, annotations = service["spec"], service["metadata"].get("annotations", {})
+        return Exposure(spec["type"], annotations, peers, spec.get("loadBalancerSourceRanges", []))
     return Exposure("ClusterIP", {}, peers)
 
 
@@ -44,7 +47,22 @@ def _narrower(wanted: Exposure, current: Exposure) -> Exposure:
     if service_type == "LoadBalancer":
         # Changing or removing one may make it public.
         annotations = wanted.annotations | current.annotations
-    return Exposure(service_type, annotations, _common_peers(wanted.peers, current.peers))
+    peers = _common_peers(wanted.peers, current.peers)
+    return Exposure(service_type, annotations, peers, _common_ranges(wanted, current))
+
+
+def _common_ranges(wanted: Exposure, current: Exposure) -> Sequence[str]:
+    """No list means everyone, so the old one stays if nothing is in both."""
+    if not wanted.source_ranges or not current.source_ranges:
+        return wanted.source_ranges or current.source_ranges
+    try:
+        old = [ip_network(text.strip(), strict=False) for text in current.source_ranges]
+        new = [ip_network(text, strict=False) for text in wanted.source_ranges]
+    except ValueError:
+        return wanted.source_ranges  # The API server refuses it, and the Service stays as it is.
+    # Of two networks that overlap, one holds the other.
+    common = {str(max(a, b, key=lambda n: n.prefixlen)) for a in old for b in new if a.overlaps(b)}
+    return sorted(common) or current.source_ranges
 
 
 def _common_peers(wanted: list[Json] | None, current: list[Json] | None) -> list[Json] | None:

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenyard_api.notices import Notice
-from tokenyard_operator.decide.diagnosis import diagnose
+from tokenyard_operator.decide.diagnosis import trouble_of
 from tokenyard_operator.decide.observed import Observed
 from tokenyard_operator.decide.revisions import Verdict
 from tokenyard_operator.decide.rollout import Rollout
@@ -23,7 +23,7 @@ def notice_for(workers: Rollout, observed: Observed) -> Notice:
 
 def _description(workers: Rollout, observed: Observed) -> Notice:
     """That of a worker of the current spec. It is remembered while there is none."""
-    for view in (view for pod in workers.updated(observed) for view in observed.routed(pod)):
+    for view in (view for replica in workers.updated(observed) for view in observed.routed(replica)):
         return Notice(served_names=tuple(view.served_names), max_model_len=view.max_model_len)
     if not workers.proven:
         return Notice()
@@ -39,7 +39,7 @@ def _obstacle(workers: Rollout, observed: Observed) -> Trouble | None:
     trouble = workers.trouble
     if trouble is None or not trouble.stalls or trouble.short_since is not None:
         return None
-    troubles = [diagnose(pod, observed) for pod in observed.pods_of(workers.role) if pod.alive]
+    troubles = [trouble_of(replica, observed) for replica in observed.alive(workers.role)]
     if not troubles and workers.running and workers.running.verdict == Verdict.WORKING:
         return None  # An edit is stalled, and a request wakes the template that worked before it.
     return trouble if all(each and each.stalls for each in troubles) else None

@@ -1,9 +1,11 @@
 """What one pass knows of a resource."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from math import inf
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tokenyard_api.reports import WorkerReport
@@ -36,11 +38,16 @@ class Pod:
         self.containers: list[Json] = status.get("initContainerStatuses", []) + status.get(
             "containerStatuses", []
         )
+        self.created = moment(meta.get("creationTimestamp"))
         self.leaving = "deletionTimestamp" in meta
         # When its grace period ends.
         self.deadline = moment(meta["deletionTimestamp"]) if self.leaving else inf
         self.alive = not self.leaving and self.phase not in ("Succeeded", "Failed")
         self.ready = self.alive and condition(body, "Ready").get("status") == "True"
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether it is long past its deadline, and waits only for a node that has died."""
+        return now >= self.deadline + _OVERDUE_SECONDS
 
     @property
     def may_hold_requests(self) -> bool:
@@ -50,6 +57,33 @@ class Pod:
     def is_being_set_up(self) -> bool:
         """On a node, but with containers still to start: Events may know more than its status."""
         return self.alive and self.phase == "Pending" and bool(self.containers)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """The pods that serve, roll and scale as one. Frontends know it by the name of the first."""
+
+    pods: tuple[Pod, ...]
+
+    @property
+    def name(self) -> str:
+        return self.pods[0].name
+
+    @property
+    def revision(self) -> str:
+        return self.pods[0].revision
+
+    @property
+    def alive(self) -> bool:
+        return all(pod.alive for pod in self.pods)
+
+    @property
+    def ready(self) -> bool:
+        return all(pod.ready for pod in self.pods)
+
+    @property
+    def leaving(self) -> bool:
+        return any(pod.leaving for pod in self.pods)
 
 
 class Sizing(NamedTuple):
@@ -70,6 +104,8 @@ class Polled(NamedTuple):
     warnings: dict[str, list[tuple[str, str]]]
     # The resource version of the Secret of API keys.
     keys_version: str = ""
+    # What each preflight that is downloading says of that.
+    downloads: Mapping[str, str] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -87,27 +123,33 @@ class Observed:
         return next((body.get("data", {}) for body in self.find("ConfigMap")), {})
 
     def pods_of(self, role: str) -> list[Pod]:
-        """Without those that are long past their deadline, and wait only for a node that has died."""
-        return [pod for pod in self.pods if pod.role == role and self.now < pod.deadline + _OVERDUE_SECONDS]
+        return [pod for pod in self.pods if pod.role == role and not pod.is_overdue(self.now)]
+
+    def replicas_of(self, role: Role) -> list[Replica]:
+        """A Deployment's replica is one pod."""
+        return [Replica((pod,)) for pod in self.pods_of(role)]
+
+    def alive(self, role: Role) -> list[Replica]:
+        return [replica for replica in self.replicas_of(role) if replica.alive]
 
     def find(self, kind: str, role: Role | None = None) -> list[Json]:
         of_kind = (body for body in self.objects if body["kind"] == kind)
         return [body for body in of_kind if body["metadata"]["labels"].get(ROLE) == role]
 
-    def views(self, pod: Pod) -> list[WorkerReport]:
+    def views(self, worker: Pod | Replica) -> list[WorkerReport]:
         """What each frontend that knows this worker says of it."""
-        return [w for workers in self.polled.reports.values() for w in workers if w.name == pod.name]
+        return [w for workers in self.polled.reports.values() for w in workers if w.name == worker.name]
 
-    def routed(self, pod: Pod) -> list[WorkerReport]:
-        return [view for view in self.views(pod) if view.phase == "Ready"]
+    def routed(self, worker: Pod | Replica) -> list[WorkerReport]:
+        return [view for view in self.views(worker) if view.phase == "Ready"]
 
-    def routed_by_all(self, pod: Pod) -> bool:
-        return pod.ready and 0 < len(self.routed(pod)) == len(self.polled.reports)
+    def routed_by_all(self, replica: Replica) -> bool:
+        return replica.ready and 0 < len(self.routed(replica)) == len(self.polled.reports)
 
     def differing(self, role: Role) -> list[list[str]]:
         """The names of workers that have one template and yet answer differently, in groups that agree."""
         groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for pod in self.pods_of(role):
-            if pod.ready and (views := self.routed(pod)):
-                groups[pod.revision][views[0].fingerprint].append(pod.name)
+        for replica in self.replicas_of(role):
+            if replica.ready and (views := self.routed(replica)):
+                groups[replica.revision][views[0].fingerprint].append(replica.name)
         return next((list(group.values()) for group in groups.values() if len(group) > 1), [])

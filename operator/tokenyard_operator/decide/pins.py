@@ -14,7 +14,9 @@ _ADAPTERS_REMEMBERED = 512
 
 def pin_commits(resource: InferenceDeployment, pools: Iterable[Rollout], observed: Observed) -> Pins:
     pins = Pins.read(observed.config)
-    views = (view for rollout in pools for pod in rollout.updated(observed) for view in observed.routed(pod))
+    views = (
+        view for rollout in pools for each in rollout.updated(observed) for view in observed.routed(each)
+    )
     if resource.spec.from_hub and (commit := next((view.commit for view in views if view.commit), None)):
         pins.models.setdefault(commit_key(resource.spec), commit)
 

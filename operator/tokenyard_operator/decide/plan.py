@@ -1,9 +1,9 @@
 """The objects that a resource should have now, in the order in which to write them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenyard_api.notices import Notice
-from tokenyard_api.options import PoolName
 from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.decide.exposure import expose
 from tokenyard_operator.decide.notices import notice_for
@@ -11,12 +11,14 @@ from tokenyard_operator.decide.observed import Observed
 from tokenyard_operator.decide.pins import pin_commits
 from tokenyard_operator.decide.revisions import Verdict
 from tokenyard_operator.decide.rollout import Rollout, WorkersApi, roll_out
+from tokenyard_operator.decide.targets import targets
 from tokenyard_operator.render import surroundings
 from tokenyard_operator.render.adapters import adapter_list
 from tokenyard_operator.render.config import Pins, config_map
 from tokenyard_operator.render.deployments import deployment, first_replicas
-from tokenyard_operator.render.exposure import Exposure
-from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, digest
+from tokenyard_operator.render.exposure import Exposure, service_refusal
+from tokenyard_operator.render.names import FRONTEND, Json, Role, digest
+from tokenyard_operator.render.policies import preflight_policy
 from tokenyard_operator.render.preflight import preflight_pod
 from tokenyard_operator.settings import Settings
 
@@ -34,6 +36,8 @@ class Plan(NamedTuple):
     rollouts: dict[Role, Rollout]
     pins: Pins
     exposure: Exposure
+    # Why the Service is not of the type that the spec asks for.
+    service_refusal: str | None
     replicas: dict[Role, int]
     # Annotations by pod, to be written before the objects and after them.
     costs: dict[str, dict[str, str]]
@@ -41,20 +45,21 @@ class Plan(NamedTuple):
 
 
 def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) -> Plan:
-    pools = {name: roll_out(resource, name, settings, observed) for name in resource.spec.pools}
-    workers_api = _workers_api(list(pools.values()), observed)
-    frontend = roll_out(resource, FRONTEND, settings, observed, workers_api)
+    asked = targets(resource, settings, observed)
+    pools = {name: roll_out(resource, asked[name], settings, observed) for name in resource.spec.pools}
+    workers_api = _workers_api(resource, list(pools.values()), observed)
+    frontend = roll_out(resource, asked[FRONTEND], settings, observed, workers_api)
     rollouts = {rollout.role: rollout for rollout in (*pools.values(), frontend)}
 
     pins = pin_commits(resource, pools.values(), observed)
     exposure = expose(resource, settings, frontend, workers_api, observed)
     notice = notice_for(pools["workers"], observed)
     templates = [revision.template for rollout in pools.values() for revision in rollout.revisions]
+    replicas = {role: _replicas(resource, rollout, observed) for role, rollout in rollouts.items()}
     objects = [
-        *surroundings(resource, settings, exposure),
+        *surroundings(resource, settings, exposure, replicas),
         config_map(resource, settings, templates, pins, notice),
     ]
-    replicas = {role: _replicas(resource, rollout, observed) for role, rollout in rollouts.items()}
     untouched: list[str] = []
     for role, rollout in rollouts.items():
         objects += [revision.record(resource, role) for revision in rollout.revisions]
@@ -63,15 +68,16 @@ def plan(resource: InferenceDeployment, settings: Settings, observed: Observed) 
             objects.append(deployment(resource, role, rollout.running.template, replicas[role], waits, stops))
         else:
             untouched += [body["metadata"]["name"] for body in observed.find("Deployment", role)]
-    for name, rollout in pools.items():
-        objects += _preflight(resource, name, settings, rollout, observed)
+    objects += _preflights(resource, settings, pools.values())
     nudges = _nudges(resource, pins, notice, observed)
-    return Plan(objects, untouched, rollouts, pins, exposure, replicas, _costs(observed), nudges)
+    refusal = service_refusal(resource, settings)
+    return Plan(objects, untouched, rollouts, pins, exposure, refusal, replicas, _costs(observed), nudges)
 
 
-def _workers_api(pools: list[Rollout], observed: Observed) -> WorkersApi:
+def _workers_api(resource: InferenceDeployment, pools: list[Rollout], observed: Observed) -> WorkersApi:
     for pool in pools:
-        serving = pool.can_roll_back or any(pod.ready for pod in observed.pods_of(pool.role))
+        may_return = pool.can_roll_back and first_replicas(resource, pool.role) > 0
+        serving = may_return or any(replica.ready for replica in observed.alive(pool.role))
         if serving and not pool.proven:
             return WorkersApi.OLD
     return WorkersApi.BOTH if any(pool.has_old_api(observed) for pool in pools) else WorkersApi.NEW
@@ -80,9 +86,11 @@ def _workers_api(pools: list[Rollout], observed: Observed) -> WorkersApi:
 def _stops_old(rollout: Rollout, observed: Observed) -> bool:
     """Whether frontends that allow too much must go, although those that would replace them cannot start."""
     trouble = rollout.trouble
-    if not rollout.restricting or trouble is None or not trouble.stalls:
+    if not rollout.restricting or trouble is None:
         return False
-    return observed.now >= (trouble.short_since or 0) + _RESTRICTING_PATIENCE
+    if trouble.short_since is None:
+        return trouble.stalls
+    return observed.now >= trouble.short_since + _RESTRICTING_PATIENCE
 
 
 def _replicas(resource: InferenceDeployment, rollout: Rollout, observed: Observed) -> int:
@@ -96,10 +104,10 @@ def _replicas(resource: InferenceDeployment, rollout: Rollout, observed: Observe
 def _costs(observed: Observed) -> dict[str, dict[str, str]]:
     """A ReplicaSet removes the pods with the lowest first."""
     return {
-        pod.name: {_DELETION_COST: str(sizing.requests.get(pod.name, 0))}
+        replica.name: {_DELETION_COST: str(sizing.requests.get(replica.name, 0))}
         for role, sizing in observed.sizes.items()
-        for pod in observed.pods_of(role)
-        if sizing.requests and pod.alive
+        for replica in observed.alive(role)
+        if sizing.requests
     }
 
 
@@ -125,19 +133,18 @@ def _awaits_dns(rollout: Rollout, wanted: int, observed: Observed) -> bool:
     """
     if rollout.role == FRONTEND or rollout.running is None:
         return False
-    alive = [pod for pod in observed.pods_of(rollout.role) if pod.alive]
-    new = [pod for pod in alive if pod.revision == rollout.running.id]
+    alive = observed.alive(rollout.role)
+    new = [replica for replica in alive if replica.revision == rollout.running.id]
     # A `kubectl rollout restart` shows only as one pod too many.
     replacing = len(alive) > min(len(new), wanted)
     return replacing and not (len(new) >= wanted and all(map(observed.routed_by_all, new)))
 
 
-def _preflight(
-    resource: InferenceDeployment, pool: PoolName, settings: Settings, rollout: Rollout, observed: Observed
-) -> list[Json]:
-    if not rollout.in_preflight or rollout.target is None:
-        return []
-    # One that was evicted is left out, so that it is deleted and then made anew.
-    if any(p.phase == "Failed" and p.revision == rollout.target.id for p in observed.pods_of(PREFLIGHT)):
-        return []
-    return [preflight_pod(resource, pool, settings, rollout.target.id, rollout.target.template)]
+def _preflights(resource: InferenceDeployment, settings: Settings, pools: Iterable[Rollout]) -> list[Json]:
+    pods = [
+        preflight_pod(resource, settings, pool.target.template, node)
+        for pool in pools
+        for node in pool.preflight_nodes
+        if pool.target
+    ]
+    return [preflight_policy(resource, settings), *pods] if pods and resource.spec.network_policy else pods

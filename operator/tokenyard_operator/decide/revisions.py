@@ -5,21 +5,18 @@ new settings or a reordered list restart nothing, and the last template that wor
 rollback. Unlike a ConfigMap, a ControllerRevision is not something that a namespace's users may write.
 """
 
-from dataclasses import dataclass
-from enum import StrEnum
+from dataclasses import dataclass, replace
+from enum import Enum, StrEnum, auto
 from typing import Self
 
 from tokenyard_api.resource import GROUP, InferenceDeployment
 from tokenyard_operator.decide.troubles import Trouble
 from tokenyard_operator.render.frontend import allowed_origins, wait_for_worker
 from tokenyard_operator.render.merge import merge
-from tokenyard_operator.render.names import FRONTEND, REVISION, Json, Role, digest, metadata, name_of
+from tokenyard_operator.render.names import FRONTEND, REFRESH, REVISION, Json, Role, digest, metadata, name_of
 
-# A user changes this annotation to take up the operator's current defaults, to retry a rollout, or to
-# restart workers that differ.
-REFRESH = f"{GROUP}/refresh"
-
-_INPUTS, _VERDICT, _REASON, _FACT = (f"{GROUP}/{name}" for name in ("inputs", "verdict", "reason", "fact"))
+_INPUTS, _VERDICT, _RELEASE = (f"{GROUP}/{name}" for name in ("inputs", "verdict", "release"))
+_REASON, _FACT = f"{GROUP}/reason", f"{GROUP}/fact"
 
 
 class Verdict(StrEnum):
@@ -32,10 +29,32 @@ class Verdict(StrEnum):
     RETIRED = "Retired"
 
 
+class Outcome(Enum):
+    """What is seen to happen to a revision."""
+
+    PREFLIGHT_PASSED = auto()
+    REPLICA_READY = auto()
+    # Under `Replace`, and for good.
+    REPLICA_FAILED = auto()
+    # No replica has it, and none would go back to it.
+    UNUSED = auto()
+
+
+# Any other pair changes nothing. So a revision that has worked is never rolled back.
+TRANSITIONS = {
+    (Verdict.UNTRIED, Outcome.PREFLIGHT_PASSED): Verdict.PASSED_PREFLIGHT,
+    (Verdict.PASSED_PREFLIGHT, Outcome.REPLICA_FAILED): Verdict.ROLLED_BACK,
+    **{(verdict, Outcome.REPLICA_READY): Verdict.WORKING for verdict in Verdict},
+    **{(verdict, Outcome.UNUSED): Verdict.RETIRED for verdict in Verdict},
+}
+
+
 @dataclass(frozen=True)
 class Revision:
     template: Json
     inputs: str
+    # The chart's light image when the spec asked for it. Those of 0.1.0 have none.
+    release: str
     # The highest is the one last asked for.
     number: int = 0
     verdict: Verdict = Verdict.UNTRIED
@@ -46,20 +65,28 @@ class Revision:
     def id(self) -> str:
         return str(self.template["metadata"]["labels"][REVISION])
 
+    def after(self, outcome: Outcome, failure: Trouble | None = None) -> Self:
+        verdict = TRANSITIONS.get((self.verdict, outcome))
+        return replace(self, verdict=verdict, failure=failure) if verdict else self
+
     @classmethod
-    def of(cls, template: Json, inputs: str) -> Self:
+    def of(cls, template: Json, inputs: str, release: str) -> Self:
         bare = merge(template, {"metadata": {"labels": {REVISION: None}}})
-        return cls(merge(bare, {"metadata": {"labels": {REVISION: digest(bare)}}}), inputs)
+        return cls(merge(bare, {"metadata": {"labels": {REVISION: digest(bare)}}}), inputs, release)
 
     @classmethod
     def read(cls, body: Json) -> Self:
         notes = body["metadata"].get("annotations", {})
         failure = Trouble(notes[_REASON], notes[_FACT]) if {_REASON, _FACT} <= notes.keys() else None
         verdict = next((v for v in Verdict if v == notes.get(_VERDICT)), Verdict.UNTRIED)
-        return cls(body["data"], notes.get(_INPUTS, ""), body["revision"], verdict, failure)
+        return cls(
+            body["data"], notes.get(_INPUTS, ""), notes.get(_RELEASE, ""), body["revision"], verdict, failure
+        )
 
     def record(self, resource: InferenceDeployment, role: Role) -> Json:
         notes = {_INPUTS: self.inputs, _VERDICT: self.verdict.value}
+        if self.release:
+            notes[_RELEASE] = self.release
         if self.failure:
             notes |= {_REASON: str(self.failure.reason), _FACT: self.failure.safe_fact}
         return {
@@ -96,7 +123,7 @@ def inputs_of(resource: InferenceDeployment, role: Role) -> str:
     else:
         storage = omit("cache", "sharedBetweenCallers")
         rest = [
-            omit(role, "replicas", "autoscaling", "rollout"),
+            omit(role, "replicas", "autoscaling", "rollout", "protectLoneReplica"),
             omit("credentials", "apiKeys"),
             pick("revision", "engine") | ({"cache": storage} if storage else {}),
         ]

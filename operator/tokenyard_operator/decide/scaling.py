@@ -15,8 +15,8 @@ from tokenyard_api.reports import FrontendReport
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.schema import seconds
 from tokenyard_api.resource.spec import Autoscaling
-from tokenyard_operator.decide.diagnosis import diagnose
-from tokenyard_operator.decide.observed import Observed, Sizing
+from tokenyard_operator.decide.diagnosis import trouble_of
+from tokenyard_operator.decide.observed import Observed, Replica, Sizing
 from tokenyard_operator.render.names import FRONTEND, Role
 
 # Seconds for which more pods must be needed. A burst is over before a model has loaded.
@@ -84,7 +84,8 @@ class PoolScaler:
 class Scaler:
     """Of one resource. Unlike the rest of `decide`, it remembers."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
         self._pools: dict[PoolName, PoolScaler] = {}
 
     def size(
@@ -94,12 +95,17 @@ class Scaler:
         self._pools = {name: self._pools.get(name) or _resume(name, observed) for name in scaled}
         sizes: dict[Role, Sizing] = {}
         for name, rules in scaled.items():
-            scaler, pods = self._pools[name], [pod for pod in observed.pods_of(name) if pod.alive]
-            loading = any(not pod.ready and not diagnose(pod, observed) for pod in pods)
+            scaler, replicas = self._pools[name], observed.alive(name)
+            loading = any(self._is_loading(replica, observed) for replica in replicas)
             scaler.update(rules, load_of(name, answers, observed), loading, observed.now)
-            shrinks = 0 < scaler.replicas < len(pods)
+            shrinks = 0 < scaler.replicas < len(replicas)
             sizes[name] = Sizing(scaler.replicas, _requests_by_pod(list(answers.values())) if shrinks else {})
         return sizes
+
+    def _is_loading(self, replica: Replica, observed: Observed) -> bool:
+        """Also while it waits for a node, or the wake would be withdrawn before that arrives."""
+        trouble = trouble_of(replica, observed)
+        return not replica.ready and (trouble is None or trouble.may_pass(observed.now, self._patience))
 
 
 def _resume(pool: PoolName, observed: Observed) -> PoolScaler:

@@ -11,28 +11,34 @@ from tokenyard_operator.decide.advertised import adapter_states, adapters_ready,
 from tokenyard_operator.decide.diagnosis import progress
 from tokenyard_operator.decide.findings import Finding
 from tokenyard_operator.decide.migration import inherited_defaults
-from tokenyard_operator.decide.observed import Observed, condition
+from tokenyard_operator.decide.observed import Observed, condition, moment
 from tokenyard_operator.decide.plan import Plan
 from tokenyard_operator.decide.rollout import Rollout
 from tokenyard_operator.decide.troubles import Cause, Trouble
+from tokenyard_operator.decide.upgrades import Review, up_to_date
 from tokenyard_operator.render.config import commit_key
-from tokenyard_operator.render.names import FRONTEND, Json, Role, selector
+from tokenyard_operator.render.names import FRONTEND, REFRESH, Json, Role, selector
 from tokenyard_operator.render.pods import has_safe_defaults
 
 _OF_CREDENTIALS = (Cause.SECRET_MISSING, Cause.REGISTRY_REFUSED, Reason.MODEL_GATED)
 # What can keep a pod that a request has woken from becoming ready.
 _OF_A_WAKE = {*Reason, *Cause} - {Cause.WORKERS_DIFFER, Cause.TRANSFER_FAULT}
 _SCALED_TO_ZERO, _IDLE, _SCALING = "ScaledToZero", "Idle", "Scaling"
+_CONNECTING = "Connecting"
+# Far longer than DNS and a network plugin take to learn of a pod.
+_CONNECTING_SECONDS = 300
 _RESTRICTING = "Some frontends still lack the spec's keys or other restrictions."
 
 
-def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refused: Trouble | None) -> Status:
+def assess(
+    resource: InferenceDeployment, plan: Plan, observed: Observed, reviewed: Review, refused: Trouble | None
+) -> Status:
     """`refused` is what kept the plan from being written."""
     pools = [plan.rollouts[name] for name in resource.spec.pools]
     parts = {
         "CredentialsReady": _credentials(plan, observed),
         "WorkersReady": _worst(_pool(resource, plan, name, observed) for name in resource.spec.pools),
-        "FrontendReady": _role(plan, FRONTEND, observed),
+        "FrontendReady": _frontend(resource, plan, observed),
         "CapabilitiesMet": capabilities_met(resource, pools, observed),
     }
     adapters = adapter_states(resource, plan.pins, observed)
@@ -45,6 +51,7 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
     if resource.spec.paused and not overall.stalls:
         overall = overall._replace(reason="Paused", message=f"spec.paused is set. {overall.message}")
     findings = _summary(overall) | {"Available": _available(resource, parts, overall, observed)} | parts
+    findings["UpToDate"] = up_to_date(plan.rollouts.values(), reviewed, observed)
 
     counts = [_count(plan, name, observed) for name in resource.spec.pools]
     serving = [view for pod in observed.pods for view in observed.routed(pod)]
@@ -53,6 +60,8 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
     return Status(
         observed_generation=meta.generation,
         conditions=_conditions(findings, meta.generation, resource.status, observed.now),
+        warnings=reviewed.warnings,
+        observed_refresh=meta.annotations.get(REFRESH),
         url=f"http://{meta.name}.{meta.namespace}.svc:{HTTP_PORT}/v1",
         served_name=resource.spec.name if pools[0].proven else resource.status.get("servedName"),
         admits=plan.exposure.admits,
@@ -62,10 +71,16 @@ def assess(resource: InferenceDeployment, plan: Plan, observed: Observed, refuse
         capabilities=common([v.capabilities for v in serving if v.capabilities]) or asleep.capabilities,
         pools=counts,
         adapters=adapters,
-        replicas=sum(pod.alive for pod in observed.pods_of("workers")),
+        replicas=len(observed.alive("workers")),
         ready_workers=f"{sum(c.ready for c in counts)}/{sum(c.desired for c in counts)}",
         selector=",".join(f"{key}={value}" for key, value in selector(resource, "workers").items()),
     )
+
+
+def is_settled(status: Status) -> bool:
+    """Whether nothing is expected to change by itself."""
+    holding = {each.type: each.reason for each in status.conditions if each.status == "True"}
+    return not holding.keys() & {"Reconciling", "Stalled"} and _SCALING not in holding.values()
 
 
 def assess_invalid(body: Json, problem: str, now: float) -> Status:
@@ -89,7 +104,7 @@ def _serving_message(plan: Plan) -> str:
         message += " Only its own namespace may connect: to admit more, set apiKeys or frontend.allowFrom."
     templates = (rollout.running.template for rollout in plan.rollouts.values() if rollout.running)
     if not all(map(has_safe_defaults, templates)):
-        message += " Its pods lack this release's safe defaults: set the annotation tokenyard.dev/refresh."
+        message += " Its pods lack this release's safe defaults: run tokenyard refresh."
     return message
 
 
@@ -135,18 +150,18 @@ def _count(plan: Plan, role: Role, observed: Observed) -> PoolStatus:
     return PoolStatus(
         name=role,
         desired=plan.replicas[role],
-        ready=sum(pod.ready for pod in observed.pods_of(role)),
+        ready=sum(replica.ready for replica in observed.alive(role)),
         updated=len(plan.rollouts[role].updated(observed)),
     )
 
 
 def _pool(resource: InferenceDeployment, plan: Plan, name: PoolName, observed: Observed) -> Finding:
     """Pods that come and go with the load are no rollout, and leave the deployment ready."""
-    found, rollout = _role(plan, name, observed), plan.rollouts[name]
+    found, rollout = _role(resource, plan, name, observed), plan.rollouts[name]
     rules, updated = resource.spec.pools[name].autoscaling, rollout.updated(observed)
     if rules is None or found.status == "True" or found.is_trouble or not rollout.proven:
         return found
-    outdated = sum(pod.alive for pod in observed.pods_of(name)) > len(updated)
+    outdated = len(observed.alive(name)) > len(updated)
     if outdated or sum(map(observed.routed_by_all, updated)) < rules.min:
         return found
     if plan.replicas[name]:
@@ -160,39 +175,58 @@ def _pool(resource: InferenceDeployment, plan: Plan, name: PoolName, observed: O
     return Finding("True", _IDLE, f"{name} has scaled to zero. The next request wakes it.")
 
 
-def _role(plan: Plan, role: Role, observed: Observed) -> Finding:
+def _frontend(resource: InferenceDeployment, plan: Plan, observed: Observed) -> Finding:
+    if plan.service_refusal:
+        return Finding.of(Trouble(Cause.SERVICE_REFUSED, plan.service_refusal))
+    return _role(resource, plan, FRONTEND, observed)
+
+
+def _role(resource: InferenceDeployment, plan: Plan, role: Role, observed: Observed) -> Finding:
     rollout = plan.rollouts[role]
     if rollout.trouble:
         return Finding.of(rollout.trouble)
     if rollout.in_preflight:
-        return Finding("False", "Preflight", "A pod without a GPU is checking the change.")
+        downloads = [f" Pod {name}: {text}." for name, text in sorted(observed.polled.downloads.items())]
+        return Finding(
+            "False", "Preflight", "A pod without a GPU is checking the change." + "".join(downloads[:1])
+        )
     if rollout.restricting:
         return Finding("False", "Restricting", _RESTRICTING)
     if rollout.held:
         return Finding("False", "RollingOut", "The frontends change once the new workers are ready.")
     count, updated = _count(plan, role, observed), rollout.updated(observed)
-    if starting := next((pod for pod in updated if not pod.ready), None):
+    if starting := next((replica for replica in updated if not replica.ready), None):
         return Finding("False", *progress(starting, observed))
     tally = f"{count.updated} of {count.desired} pods of {rollout.role} run the current spec."
-    alive = sum(pod.alive for pod in observed.pods_of(rollout.role))
+    alive = len(observed.alive(role))
     if not (count.updated == alive == count.desired and _is_rolled_out(rollout, count.desired, observed)):
         return Finding("False", "RollingOut" if alive else "Starting", tally)
     if not count.desired:
         return Finding("False", _SCALED_TO_ZERO, f"{rollout.role}.replicas is 0.")
     if rollout.role != FRONTEND and not all(map(observed.routed_by_all, updated)):
-        return Finding("False", "Connecting", "Not every frontend has connected to every worker yet.")
+        return _connecting("Not every frontend has connected to every worker", resource, observed)
     if rollout.role == FRONTEND and (
         silent := [p.name for p in updated if p.name not in observed.polled.reports]
     ):
-        return Finding(
-            "False", "Connecting", f"Pod {silent[0]} has not answered on port {FRONTEND_STATUS_PORT}."
+        return _connecting(
+            f"Pod {silent[0]} has not answered on port {FRONTEND_STATUS_PORT}", resource, observed
         )
     if groups := observed.differing(role):
         return Finding.of(_difference(groups))
-    if faulty := [view for pod in updated for view in observed.views(pod) if view.transfer_fault]:
+    if faulty := [view for replica in updated for view in observed.views(replica) if view.transfer_fault]:
         fact = f"Pod {faulty[0].name}: {faulty[0].transfer_fault}"
         return Finding.of(Trouble(Cause.TRANSFER_FAULT, fact, stalls=False))
     return Finding("True", "PodsReady", tally)
+
+
+def _connecting(fact: str, resource: InferenceDeployment, observed: Observed) -> Finding:
+    before = condition({"status": resource.status}, "Ready")
+    if before.get("reason") in (_CONNECTING, _SCALING, Cause.UNREACHABLE):
+        changes = [before, *(condition(pod.body, "Ready") for pod in observed.pods if pod.ready)]
+        since = max(moment(each.get("lastTransitionTime")) for each in changes)
+        if observed.now > since + _CONNECTING_SECONDS or before["reason"] == Cause.UNREACHABLE:
+            return Finding.of(Trouble(Cause.UNREACHABLE, fact))
+    return Finding("False", _CONNECTING, f"{fact} yet.")
 
 
 def _difference(groups: list[list[str]]) -> Trouble:

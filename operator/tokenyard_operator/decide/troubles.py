@@ -1,8 +1,9 @@
 """What can be wrong, and what to do about it. docs/status.md has the same list."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Self
 
 from tokenyard_api.failures import Reason
 
@@ -21,12 +22,14 @@ class Cause(StrEnum):
     QUOTA_EXCEEDED = "QuotaExceeded"
     POD_SECURITY_REFUSED = "PodSecurityRefused"
     POD_TEMPLATE_REFUSED = "PodTemplateRefused"
+    SERVICE_REFUSED = "ServiceRefused"
     OBJECT_REFUSED = "ObjectRefused"
     NAME_TAKEN = "NameTaken"
     VOLUME_UNAVAILABLE = "VolumeUnavailable"
     EVICTED = "Evicted"
     POD_REJECTED = "PodRejected"
     CONTAINER_FAILED = "ContainerFailed"
+    UNREACHABLE = "Unreachable"
     CAPABILITY_MISSING = "CapabilityMissing"
     TRANSFER_FAULT = "TransferFault"
     WORKERS_DIFFER = "WorkersDiffer"
@@ -46,12 +49,14 @@ ADVICE: dict[str, str] = {
     Cause.QUOTA_EXCEEDED: "Raise the namespace's ResourceQuota, or fit the pod's resources to it.",
     Cause.POD_SECURITY_REFUSED: "Change the pod template, or the namespace's Pod Security level.",
     Cause.POD_TEMPLATE_REFUSED: "Correct the field that it names.",
+    Cause.SERVICE_REFUSED: "The Service is a ClusterIP until you or the chart's administrator change that.",
     Cause.OBJECT_REFUSED: "Correct the field that it names.",
     Cause.NAME_TAKEN: "Delete it, or give this resource another name.",
     Cause.VOLUME_UNAVAILABLE: "Create the volume. A claim for pods on several nodes must be ReadWriteMany.",
     Cause.EVICTED: "Give it more cache.size, disk or memory, and delete the evicted pod.",
     Cause.POD_REJECTED: "Check that node, above all its device plugin, or cordon it.",
     Cause.CONTAINER_FAILED: "Read the container's log.",
+    Cause.UNREACHABLE: "Check NetworkPolicies, the mesh and DNS. The chart's networkRules open more.",
     Cause.CAPABILITY_MISSING: "Choose a model or engine that has it, or stop asking for it.",
     Cause.TRANSFER_FAULT: "Workers do its work. Compare the pools' args, and check the network between them.",
     Cause.WORKERS_DIFFER: "To restart them, change the resource's annotation tokenyard.dev/refresh.",
@@ -90,6 +95,15 @@ class Trouble:
     # Since when, for what may pass with time: a lack of room, or a pull that fails.
     short_since: float | None = None
     advice: str = ""
+
+    def may_pass(self, now: float, patience: float) -> bool:
+        """Whether a node autoscaler, a queue or a retry may yet end it. A quota needs a person."""
+        if self.short_since is None or self.reason == Cause.QUOTA_EXCEEDED:
+            return False
+        return now < self.short_since + patience
+
+    def with_patience(self, now: float, patience: float) -> Self:
+        return replace(self, stalls=False) if self.may_pass(now, patience) else self
 
     @property
     def safe_fact(self) -> str:

@@ -1,32 +1,41 @@
 """A resource and the operator's settings in, Kubernetes objects out. Nothing here does I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from tokenyard_api.notices import Notice
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_operator.render.config import Pins, config_map
 from tokenyard_operator.render.deployments import deployment, first_replicas
-from tokenyard_operator.render.exposure import Exposure, exposure_of
+from tokenyard_operator.render.devices import request_room, tolerate_gpu_taints
+from tokenyard_operator.render.exposure import Exposure, exposure_of, service_refusal
 from tokenyard_operator.render.frontend import frontend_pod, limit_memory
+from tokenyard_operator.render.hazards import hazards
+from tokenyard_operator.render.merge import TemplateRefused
 from tokenyard_operator.render.names import FRONTEND, Json, Role, roles
-from tokenyard_operator.render.pods import customize
+from tokenyard_operator.render.pods import customize, with_defaults
 from tokenyard_operator.render.policies import disruption_budget, frontend_policy, pool_policy
 from tokenyard_operator.render.services import frontend_service, pool_service
-from tokenyard_operator.render.worker import tolerate_gpu_taints, worker_pod
+from tokenyard_operator.render.worker import worker_pod
 from tokenyard_operator.settings import Settings
 
 
 def render(resource: InferenceDeployment, settings: Settings) -> list[Json]:
     """What a new resource becomes, except for its Secrets. Raises `TemplateRefused`."""
+    if refusal := service_refusal(resource, settings):
+        raise TemplateRefused(refusal)
     templates = {role: pod_template(resource, role, settings) for role in roles(resource.spec)}
+    replicas = {role: first_replicas(resource, role) for role in templates}
     return [
-        *surroundings(resource, settings, exposure_of(resource, settings)),
+        *surroundings(resource, settings, exposure_of(resource, settings), replicas),
         config_map(resource, settings, templates.values(), Pins({}, {}), Notice()),
-        *(deployment(resource, role, pod, first_replicas(resource, role)) for role, pod in templates.items()),
+        *(deployment(resource, role, template, replicas[role]) for role, template in templates.items()),
     ]
 
 
-def surroundings(resource: InferenceDeployment, settings: Settings, exposure: Exposure) -> list[Json]:
+def surroundings(
+    resource: InferenceDeployment, settings: Settings, exposure: Exposure, replicas: Mapping[Role, int]
+) -> list[Json]:
     """The objects around the pods. The policies come first, so that no Service opens before them."""
     spec, objects = resource.spec, []
     if spec.network_policy or exposure.peers is not None:
@@ -35,7 +44,7 @@ def surroundings(resource: InferenceDeployment, settings: Settings, exposure: Ex
         objects += [pool_policy(resource, pool, settings) for pool in spec.pools]
     objects += [frontend_service(resource, exposure), *(pool_service(resource, pool) for pool in spec.pools)]
     if spec.disruption_budget:
-        objects += [disruption_budget(resource, role) for role in roles(spec)]
+        objects += [disruption_budget(resource, role, count) for role, count in replicas.items()]
     return objects
 
 
@@ -43,8 +52,27 @@ def pod_template(
     resource: InferenceDeployment, role: Role, settings: Settings, account_secrets: Sequence[str] = ()
 ) -> Json:
     """`account_secrets` are the pull secrets of the ServiceAccount that the pod runs as."""
-    if role != FRONTEND:
-        template = customize(worker_pod(resource, role, settings), resource, role, settings, account_secrets)
-        return tolerate_gpu_taints(template, resource.spec.pools[role])
-    template = customize(frontend_pod(resource, settings), resource, role, settings, account_secrets)
-    return limit_memory(template, resource.spec)
+    template = customize(_own_pod(resource, role, settings), resource, role, settings, account_secrets)
+    if role == FRONTEND:
+        return limit_memory(template, resource.spec)
+    pool = resource.spec.pools[role]
+    return request_room(tolerate_gpu_taints(template, pool), resource.spec, role, settings)
+
+
+def template_warnings(resource: InferenceDeployment, settings: Settings) -> list[str]:
+    """A template that is refused has none."""
+    warnings = []
+    for role, part in roles(resource.spec).items():
+        if not part.pod_template:
+            continue
+        with suppress(TemplateRefused):
+            own = _own_pod(resource, role, settings)
+            # What the chart's template does is the administrator's choice.
+            of_chart = set(hazards(own, with_defaults(own, role, settings), part))
+            found = hazards(own, pod_template(resource, role, settings), part)
+            warnings += [f"{role}.podTemplate {hazard}" for hazard in found if hazard not in of_chart]
+    return warnings
+
+
+def _own_pod(resource: InferenceDeployment, role: Role, settings: Settings) -> Json:
+    return frontend_pod(resource, settings) if role == FRONTEND else worker_pod(resource, role, settings)

@@ -7,12 +7,23 @@ writes them to a folder of its own, and may write nothing else but the hub's cac
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.names import Json
+from tokenyard_operator.render.pods import container
+from tokenyard_operator.settings import Settings
 
 CACHE = "/var/cache/tokenyard"
 # The pod's own, and gone with it.
 POD_CACHE = "/tmp/tokenyard-cache"
 
+FOLDER_MAKER = "cache-folders"
+
 _OWN_CACHE = f"{CACHE}-own"
+# The folders get the mode of the claim's root, so that users who share the claim share them too.
+_MAKE_FOLDERS = f"""\
+import os, sys
+os.umask(0o077 & ~os.stat("{CACHE}").st_mode)
+for folder in sys.argv[1:]:
+    os.makedirs(folder, exist_ok=True)
+"""
 # Libraries that ignore XDG_CACHE_HOME, which vLLM and torch's extensions follow.
 _FOLDERS = {
     "CUDA_CACHE_PATH": "cuda",
@@ -48,6 +59,22 @@ def cache_mounts(resource: InferenceDeployment) -> list[Json]:
         {"name": "cache", "mountPath": f"{CACHE}/huggingface/hub", "subPath": "huggingface/hub"},
         {"name": "cache", "mountPath": _OWN_CACHE, "subPath": f"{own}/compiled"},
     ]
+
+
+def reading_mount() -> Json:
+    """For a container that only reads the hub's cache. No mount could be placed inside a read-only one."""
+    return {"name": "cache", "mountPath": CACHE, "readOnly": True}
+
+
+def folder_makers(resource: InferenceDeployment, settings: Settings) -> list[Json]:
+    """The kubelet would make the folders of a claim as root, and with mode 755 no engine could write."""
+    folders = [mount["subPath"] for mount in cache_mounts(resource) if "subPath" in mount]
+    if not folders:
+        return []
+    command = ["python3", "-c", _MAKE_FOLDERS, *(f"{CACHE}/{folder}" for folder in folders)]
+    size = {"cpu": "100m", "memory": "128Mi"}
+    maker = container(FOLDER_MAKER, settings.images.light, command, [{"name": "cache", "mountPath": CACHE}])
+    return [maker | {"resources": {"requests": size, "limits": size}}]
 
 
 def cache_variables(spec: Spec) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Where an engine finds its weights, and what it needs to fetch and keep them."""
 
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.spec import Spec
@@ -52,7 +53,8 @@ def downloading(resource: InferenceDeployment, settings: Settings) -> Access:
     """The way to the hub or the object store. Only the engine gets this."""
     values = {"HF_ENDPOINT": settings.hub_mirror} if settings.hub_mirror else {}
     if url := settings.proxy.url:
-        direct = ",".join([*_NEVER_PROXIED, *settings.proxy.no_proxy])
+        collector = urlsplit(settings.tracing.endpoint).hostname
+        direct = ",".join([*_NEVER_PROXIED, *([collector] if collector else []), *settings.proxy.no_proxy])
         proxy = {"HTTP_PROXY": url, "HTTPS_PROXY": url, "NO_PROXY": direct}
         values |= proxy | {name.lower(): value for name, value in proxy.items()}
     access = Access(variables(values), [], [])

@@ -1,9 +1,10 @@
-"""The commands of a worker pod: its engine server's, and its sidecar's."""
+"""The processes of a worker: its engine server and its sidecar."""
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import ceil
+from typing import NamedTuple
 
 from tokenyard_api import cpu
 from tokenyard_api.capabilities import options_for
@@ -36,10 +37,6 @@ if commit := os.environ.get("TOKENYARD_COMMIT"):
 os.environ["VLLM_RS_PYTHON"] = sys.executable
 os.execv(binary, [binary, *words])
 """
-KV_EVENTS_SOCKET = "ipc://@tokenyard-kv"
-KV_EVENTS_FLAG = "--kv-events-config=" + json.dumps(
-    {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": KV_EVENTS_SOCKET}
-)
 # With data parallelism, vLLM cannot give each rank such a socket.
 _OWN_KV_EVENTS = re.compile(r"--kv[-_]events[-_]config|--data[-_]parallel|-dp\b")
 # What vLLM itself gives a step on several GPUs. A first request may compile kernels for minutes.
@@ -53,10 +50,58 @@ _OTHER_PARALLELISM = (
 )
 
 
-def engine_command(spec: Spec, name: PoolName, settings: Settings) -> list[str]:
+class StockAddresses(NamedTuple):
+    """Where `vllm-rs` listens."""
+
+    grpc_port: int = ENGINE_PORT
+    http_port: int = ENGINE_HTTP_PORT
+    kv_events: str = "ipc://@tokenyard-kv"
+
+    @property
+    def kv_events_flag(self) -> str:
+        config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": self.kv_events}
+        return f"--kv-events-config={json.dumps(config)}"
+
+
+_IN_A_POD = StockAddresses()
+
+
+@dataclass(frozen=True)
+class StockServer:
+    """`vllm-rs`, which takes none of our options."""
+
+    model: str
+
+    def command(self) -> list[str]:
+        return ["python3", "-c", _START_VLLM_RS, "serve", self.model]
+
+
+@dataclass(frozen=True)
+class WorkerProcesses:
+    """What one worker runs. Its pod and `tokenyard up` are both made from this."""
+
+    engine: EngineOptions | StockServer
+    # The engine server's own flags, which end with the user's.
+    flags: tuple[str, ...]
+    sidecar: SidecarOptions
+    # In these words, `$(NAME)` stands for a variable of the engine.
+    user_words: frozenset[str]
+
+    def engine_command(self) -> list[str]:
+        separator = [] if isinstance(self.engine, StockServer) else ["--"]
+        return [*self.engine.command(), *separator, *self.flags]
+
+
+def worker_processes(
+    spec: Spec, name: PoolName, settings: Settings, addresses: StockAddresses = _IN_A_POD
+) -> WorkerProcesses:
+    model, sidecar = model_location(spec), _sidecar_options(spec, name)
+    user_words = frozenset(user_flags(spec, name).for_engine)
     if spec.engine.server == "vllm-rs":
-        return ["python3", "-c", _START_VLLM_RS, "serve", model_location(spec), *_vllm_rs_flags(spec, name)]
-    model = model_location(spec)
+        flags = tuple(_vllm_rs_flags(spec, name, addresses))
+        # vllm-rs does not describe its model, so its sidecar reads the flags and the files.
+        sidecar = replace(sidecar, model=model, revision=spec.revision, engine_arg=flags)
+        return WorkerProcesses(StockServer(model), flags, sidecar, user_words)
     options: EngineOptions
     if spec.engine.server == "mock":
         options, tracing = MockOptions(model=model), []
@@ -67,7 +112,7 @@ def engine_command(spec: Spec, name: PoolName, settings: Settings) -> list[str]:
     options = replace(
         options, revision=spec.revision, served_name=spec.name, **options_for(type(options), spec)
     )
-    return [*options.command(), "--", *tracing, *_engine_flags(spec, name)]
+    return WorkerProcesses(options, (*tracing, *_engine_flags(spec, name)), sidecar, user_words)
 
 
 def preflight_command(command: list[str]) -> list[str]:
@@ -79,8 +124,8 @@ def preflight_command(command: list[str]) -> list[str]:
     return [*command[:end_of_options], "--preflight", *command[end_of_options:]]
 
 
-def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
-    stock, pool = spec.engine.server == "vllm-rs", spec.pools[name]
+def _sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
+    pool = spec.pools[name]
     return SidecarOptions(
         pool=name,
         engine_server=spec.engine.server,
@@ -89,9 +134,6 @@ def sidecar_options(spec: Spec, name: PoolName) -> SidecarOptions:
         startup_timeout=seconds(spec.engine.startup_timeout),
         stall_timeout=_stall_timeout(spec, pool),
         drain_timeout=seconds(pool.drain_timeout) if pool.drain_timeout else _DRAIN_TIMEOUT,
-        model=model_location(spec) if stock else None,
-        revision=spec.revision if stock else None,
-        engine_arg=tuple(_vllm_rs_flags(spec, name)) if stock else (),
         **options_for(SidecarOptions, spec),
     )
 
@@ -123,17 +165,17 @@ def _tensor_parallelism(gpus: int, flags: list[str]) -> list[str]:
     return [] if chosen or size < 2 else [f"--tensor-parallel-size={size}"]
 
 
-def _vllm_rs_flags(spec: Spec, name: PoolName) -> list[str]:
+def _vllm_rs_flags(spec: Spec, name: PoolName, addresses: StockAddresses) -> list[str]:
     flags = _engine_flags(spec, name)
     return [
         "--host=127.0.0.1",
-        f"--grpc-port={ENGINE_PORT}",
-        f"--port={ENGINE_HTTP_PORT}",
+        f"--grpc-port={addresses.grpc_port}",
+        f"--port={addresses.http_port}",
         f"--served-model-name={spec.name}",
         *([f"--revision={spec.revision}"] if spec.revision else []),
         f"--engine-ready-timeout-secs={ceil(seconds(spec.engine.startup_timeout))}",
         "--scheduling-policy=priority",
-        *([] if any(map(_OWN_KV_EVENTS.match, flags)) else [KV_EVENTS_FLAG]),
+        *([] if any(map(_OWN_KV_EVENTS.match, flags)) else [addresses.kv_events_flag]),
         *_tensor_parallelism(spec.pools[name].gpus, flags),
         *flags,
     ]

@@ -1,8 +1,10 @@
-"""From where the API can be reached: the Service's type, and the peers that the NetworkPolicy admits."""
+"""From where the API can be reached: the Service, and the peers that the NetworkPolicy admits."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tokenyard_api.resource import InferenceDeployment
+from tokenyard_api.resource.spec import Service
 from tokenyard_operator.render.names import Json
 from tokenyard_operator.settings import Settings
 
@@ -15,6 +17,8 @@ class Exposure(NamedTuple):
     annotations: dict[str, str]
     # None admits everyone.
     peers: list[Json] | None
+    # The networks that a load balancer admits. Empty admits all.
+    source_ranges: Sequence[str] = ()
 
     @property
     def admits(self) -> Literal["Everyone", "Namespace", "AllowFrom"]:
@@ -23,9 +27,17 @@ class Exposure(NamedTuple):
         return "Namespace" if self.peers == [OWN_NAMESPACE] else "AllowFrom"
 
 
+def service_refusal(resource: InferenceDeployment, settings: Settings) -> str | None:
+    kind = resource.spec.frontend.service.type
+    if kind in ("ClusterIP", *settings.allow.service_types):
+        return None
+    return f"frontend.service.type {kind} is not among the chart's allow.serviceTypes"
+
+
 def exposure_of(resource: InferenceDeployment, settings: Settings, safe_defaults: bool = True) -> Exposure:
     """Without `safe_defaults`, a keyless ClusterIP is open to every namespace, as it was in 0.1.0."""
-    spec, service = resource.spec, resource.spec.frontend.service
+    spec = resource.spec
+    service = Service() if service_refusal(resource, settings) else spec.frontend.service
     listed = spec.frontend.allow_from or settings.allow_from
     peers: list[Json] | None
     if not spec.network_policy:
@@ -36,4 +48,4 @@ def exposure_of(resource: InferenceDeployment, settings: Settings, safe_defaults
         peers = [OWN_NAMESPACE]
     else:
         peers = None
-    return Exposure(service.type, service.annotations, peers)
+    return Exposure(service.type, service.annotations, peers, service.load_balancer_source_ranges)

@@ -1,5 +1,6 @@
 """The frontend's pod."""
 
+from contextlib import suppress
 from math import ceil
 
 from tokenyard_api.capabilities import options_for
@@ -9,13 +10,14 @@ from tokenyard_api.options import (
     FRONTEND_STATUS_PORT,
     HTTP_PORT,
     LINK_PORT,
+    PIPE_PORT,
     FrontendOptions,
 )
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.schema import quantity_in_bytes, seconds, size_in_bytes
 from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.adapters import adapter_file, adapter_mounts, adapter_volumes
-from tokenyard_operator.render.flags import user_flags
+from tokenyard_operator.render.flags import ArgsRefused, user_flags
 from tokenyard_operator.render.merge import merge
 from tokenyard_operator.render.names import FRONTEND, Json, name_of
 from tokenyard_operator.render.notices import NOTICE_FILE, NOTICE_MOUNT, notice_volume
@@ -26,6 +28,15 @@ API_KEYS = "/etc/tokenyard/api-keys"
 
 _KEYS_VOLUME = "api-keys"
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
+_NOTES = {
+    # Any emptyDir would keep cluster-autoscaler from removing the node.
+    "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "scratch",
+    # The operator is outside a mesh, and the link has its own TLS and goes to pods' addresses.
+    "traffic.sidecar.istio.io/excludeInboundPorts": str(FRONTEND_STATUS_PORT),
+    "traffic.sidecar.istio.io/excludeOutboundPorts": f"{LINK_PORT},{PIPE_PORT}",
+    "config.linkerd.io/skip-inbound-ports": str(FRONTEND_STATUS_PORT),
+    "config.linkerd.io/skip-outbound-ports": f"{LINK_PORT},{PIPE_PORT}",
+}
 
 
 def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
@@ -49,9 +60,9 @@ def frontend_pod(resource: InferenceDeployment, settings: Settings) -> Json:
     parts = {
         "containers": [frontend],
         "volumes": volumes,
-        "terminationGracePeriodSeconds": ceil(options.drain_timeout) + 10,
+        "terminationGracePeriodSeconds": ceil(max(options.drain_timeout, options.drain_delay)) + 10,
     }
-    return pod(resource, FRONTEND, settings, FRONTEND, parts)
+    return merge(pod(resource, FRONTEND, settings, FRONTEND, parts), {"metadata": {"annotations": _NOTES}})
 
 
 def limit_memory(template: Json, spec: Spec) -> Json:
@@ -95,7 +106,10 @@ def key_secret(template: Json) -> str | None:
 
 def allowed_origins(spec: Spec) -> tuple[str, ...]:
     """Those of the field and of vLLM's flag, as browsers write them."""
-    written = [*spec.frontend.allowed_origins, *user_flags(spec, "workers").origins]
+    written = list(spec.frontend.allowed_origins)
+    # The workers report that, and frontends must still be able to follow other edits.
+    with suppress(ArgsRefused):
+        written += user_flags(spec, "workers").origins
     return tuple(sorted({origin.lower().removesuffix("/") for origin in written}))
 
 
@@ -107,11 +121,17 @@ def wait_for_worker(spec: Spec) -> float:
     return FrontendOptions.wait_for_worker + waking
 
 
+def _host_of(resource: InferenceDeployment, pool: str, settings: Settings) -> str:
+    """A pool without pods is not in DNS, so a short name would be tried in every search domain."""
+    name, domain = name_of(resource, pool), settings.cluster_domain.strip(".")
+    return f"{name}.{resource.metadata.namespace}.svc.{domain}." if domain else name
+
+
 def frontend_options(resource: InferenceDeployment, settings: Settings) -> FrontendOptions:
     spec, limits = resource.spec, resource.spec.frontend.limits
     return FrontendOptions(
         served_name=spec.name,
-        workers=tuple(f"{name_of(resource, pool)}:{LINK_PORT}" for pool in spec.pools),
+        workers=tuple(f"{_host_of(resource, pool, settings)}:{LINK_PORT}" for pool in spec.pools),
         link_tls=LINK_TLS,
         api_keys=API_KEYS if spec.credentials.api_keys else None,
         allowed_origin=allowed_origins(spec),
@@ -136,5 +156,6 @@ def frontend_options(resource: InferenceDeployment, settings: Settings) -> Front
         image_timeout=seconds(limits.image_timeout),
         keep_alive=seconds(limits.keep_alive),
         drain_timeout=seconds(limits.drain_timeout),
+        drain_delay=seconds(limits.drain_delay) if limits.drain_delay else FrontendOptions.drain_delay,
         **options_for(FrontendOptions, spec),
     )

@@ -13,11 +13,17 @@ Role = PoolName | Literal["frontend"]
 
 FRONTEND: Final = "frontend"
 PREFLIGHT: Final = "preflight"
+# The containers of a worker.
+ENGINE = "engine"
+SIDECAR = "sidecar"
 
 # Labels. The first is on everything that the operator makes, and holds the resource's name.
 OWNER = f"{GROUP}/deployment"
 ROLE = f"{GROUP}/role"
 REVISION = f"{GROUP}/revision"
+# A user changes this annotation of the resource to take up the operator's current defaults, to retry a
+# rollout, or to restart workers that differ.
+REFRESH = f"{GROUP}/refresh"
 # An annotation of pods. Those that 0.1.0 made lack it, and have that release's defaults until a refresh.
 SAFE_DEFAULTS = f"{GROUP}/safe-defaults"
 
@@ -50,6 +56,11 @@ def labels(resource: InferenceDeployment, role: str | None = None) -> dict[str, 
     name = resource.metadata.name
     common = {OWNER: name, "app.kubernetes.io/instance": name, "app.kubernetes.io/managed-by": "tokenyard"}
     return common | ({ROLE: role, "app.kubernetes.io/component": role} if role else {})
+
+
+def is_labelled_ours(meta: Json) -> bool:
+    found = meta.get("labels", {})
+    return OWNER in found and found.get("app.kubernetes.io/managed-by") == "tokenyard"
 
 
 def metadata(resource: InferenceDeployment, name: str, role: str | None = None) -> Json:

@@ -5,7 +5,6 @@ from tokenyard_api.resource.schema import quantity_in_bytes, size_in_bytes
 from tokenyard_api.resource.spec import Spec
 from tokenyard_operator.render.flags import take, user_flags
 from tokenyard_operator.render.merge import TemplateRefused
-from tokenyard_operator.render.names import Json
 
 
 def _kv_memory(spec: Spec, name: PoolName) -> str | None:
@@ -31,12 +30,12 @@ def shared_memory_size(spec: Spec, name: PoolName) -> str:
     return str(size_in_bytes(own) + size_in_bytes(size)) if size else own
 
 
-def offloading_resources(spec: Spec, name: PoolName) -> Json:
+def offloaded_bytes(spec: Spec, name: PoolName) -> int:
     """The blocks count as the engine's memory, so without a request the scheduler would overfill the node."""
     if not (size := _kv_memory(spec, name)):
-        return {}
+        return 0
     given = {kind: amounts["memory"] for kind, amounts in spec.pools[name].resources if "memory" in amounts}
     for kind, amount in given.items():
         if (in_bytes := quantity_in_bytes(amount)) and in_bytes <= size_in_bytes(size):
             raise TemplateRefused(f"resources.{kind}.memory must hold cache.kvMemory ({size}) and the engine")
-    return {} if given else {"resources": {"requests": {"memory": size}}}
+    return size_in_bytes(size)

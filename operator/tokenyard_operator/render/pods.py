@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.schema import SUBDOMAIN
@@ -35,13 +36,17 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _with_variables(text: str) -> str:
+def with_variables(text: str) -> str:
     """Keeps `$(NAME)`, and its escaped form `$$(NAME)`, for Kubernetes to expand."""
     return re.sub(r"(\$?\$\([-.\w]+\))|\$", lambda found: found[1] or "$$", text)
 
 
 def has_safe_defaults(template: Json) -> bool:
     return SAFE_DEFAULTS in template["metadata"].get("annotations", {})
+
+
+def container_named(template: Json, name: str) -> Json:
+    return next(each for each in containers_of(template) if each["name"] == name)
 
 
 def variables(values: Mapping[str, str]) -> list[Json]:
@@ -64,7 +69,7 @@ def container(
     return {
         "name": name,
         "image": image,
-        "command": [_with_variables(word) if word in expanded else literal(word) for word in command],
+        "command": [with_variables(word) if word in expanded else literal(word) for word in command],
         "securityContext": _CONFINED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}, *mounts],
@@ -102,10 +107,16 @@ def pod(resource: InferenceDeployment, role: Role, settings: Settings, main: str
 def customize(
     base: Json, resource: InferenceDeployment, role: Role, settings: Settings, account_secrets: Sequence[str]
 ) -> Json:
-    trusted = _overlay(base, _defaults(role, settings))
+    passed = {
+        key: value
+        for key, value in resource.metadata.labels.items()
+        if any(fnmatchcase(key, pattern) for pattern in settings.pass_labels)
+    }
+    trusted = merge(with_defaults(base, role, settings), {"metadata": {"labels": passed}})
     result = _overlay(trusted, roles(resource.spec)[role].pod_template)
     result = merge(result, {"metadata": {"labels": labels(resource, role)}})
     check_rights(trusted, result, settings.allow, ours=[each["name"] for each in containers_of(base)])
+    _check_images(result, base)
 
     names = [*resource.spec.credentials.registries]
     if settings.pull_secret.shared_with(resource.metadata.namespace):
@@ -116,6 +127,20 @@ def customize(
         everyone = sorted({*map(str, names), *account_secrets})
         result["spec"]["imagePullSecrets"] = [{"name": name} for name in everyone]
     return result
+
+
+def with_defaults(base: Json, role: Role, settings: Settings) -> Json:
+    return _overlay(base, _defaults(role, settings))
+
+
+def _check_images(template: Json, base: Json) -> None:
+    """A manifest from elsewhere names the engine's container otherwise, and so adds one."""
+    ours = " and ".join(each["name"] for each in containers_of(base))
+    for each in containers_of(template):
+        if not each.get("image"):
+            raise TemplateRefused(
+                f"podTemplate has a container {each['name']} without an image. Ours are named {ours}"
+            )
 
 
 def account_name(resource: InferenceDeployment, role: Role, settings: Settings) -> str:

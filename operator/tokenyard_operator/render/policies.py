@@ -9,9 +9,13 @@ from tokenyard_api.options import (
     PoolName,
 )
 from tokenyard_api.resource import InferenceDeployment
-from tokenyard_operator.render.names import FRONTEND, Json, Role, metadata, name_of, selector
+from tokenyard_operator.render.names import FRONTEND, PREFLIGHT, Json, Role, metadata, name_of, selector
 from tokenyard_operator.render.transfers import FIRST_PORT, LAST_PORT, disaggregated
 from tokenyard_operator.settings import Settings
+
+_LINK_PORTS = [{"port": LINK_PORT}, {"port": PIPE_PORT}]
+# To any address, because a cache on the node may answer.
+_DNS = {"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]}
 
 
 def frontend_policy(resource: InferenceDeployment, settings: Settings, peers: list[Json] | None) -> Json:
@@ -23,7 +27,8 @@ def frontend_policy(resource: InferenceDeployment, settings: Settings, peers: li
     elif peers:  # To Kubernetes, an empty `from` would mean everyone.
         ingress.append(api | {"from": peers})
     readers = [settings.operator_namespace, *settings.monitoring.namespaces]
-    return _policy(resource, FRONTEND, [*ingress, _from_namespaces(FRONTEND_STATUS_PORT, readers)])
+    ingress.append(_from_namespaces(FRONTEND_STATUS_PORT, readers))
+    return _policy(resource, FRONTEND, settings, ingress, [{"ports": _LINK_PORTS, "to": _workers(resource)}])
 
 
 def admitted_peers(policy: Json) -> list[Json] | None:
@@ -35,26 +40,44 @@ def admitted_peers(policy: Json) -> list[Json] | None:
 
 def pool_policy(resource: InferenceDeployment, pool: PoolName, settings: Settings) -> Json:
     frontends = {"podSelector": {"matchLabels": selector(resource, FRONTEND)}}
-    ingress: list[Json] = [{"ports": [{"port": LINK_PORT}, {"port": PIPE_PORT}], "from": [frontends]}]
+    ingress: list[Json] = [{"ports": _LINK_PORTS, "from": [frontends]}]
     # The kubelet is always let in.
     if scrapers := settings.monitoring.namespaces:
         ingress.append(_from_namespaces(SIDECAR_STATUS_PORT, scrapers))
+    egress = []
     if disaggregated(resource.spec):
-        peers = [{"podSelector": {"matchLabels": selector(resource, p)}} for p in resource.spec.pools]
-        ingress.append({"ports": [{"port": FIRST_PORT, "endPort": LAST_PORT}], "from": peers})
-    return _policy(resource, pool, ingress)
+        ports = [{"port": FIRST_PORT, "endPort": LAST_PORT}]
+        ingress.append({"ports": ports, "from": _workers(resource)})
+        egress.append({"ports": ports, "to": _workers(resource)})
+    return _policy(resource, pool, settings, ingress, egress)
 
 
-def _policy(resource: InferenceDeployment, role: Role, ingress: list[Json]) -> Json:
+def preflight_policy(resource: InferenceDeployment, settings: Settings) -> Json:
+    """The operator asks a preflight how far its download is."""
+    ingress = [_from_namespaces(FRONTEND_STATUS_PORT, [settings.operator_namespace])]
+    return _policy(resource, PREFLIGHT, settings, ingress, [])
+
+
+def _workers(resource: InferenceDeployment) -> list[Json]:
+    return [{"podSelector": {"matchLabels": selector(resource, pool)}} for pool in resource.spec.pools]
+
+
+def _policy(
+    resource: InferenceDeployment, role: str, settings: Settings, ingress: list[Json], egress: list[Json]
+) -> Json:
+    rules = settings.network_rules
+    spec = {
+        "podSelector": {"matchLabels": selector(resource, role)},
+        "policyTypes": ["Ingress"],
+        "ingress": [*ingress, *rules.ingress],
+    }
+    if rules.restrict_egress:
+        spec |= {"policyTypes": ["Ingress", "Egress"], "egress": [_DNS, *egress, *rules.egress]}
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": metadata(resource, name_of(resource, role), role),
-        "spec": {
-            "podSelector": {"matchLabels": selector(resource, role)},
-            "policyTypes": ["Ingress"],
-            "ingress": ingress,
-        },
+        "spec": spec,
     }
 
 
@@ -63,14 +86,15 @@ def _from_namespaces(port: int, names: list[str]) -> Json:
     return {"ports": [{"port": port}], "from": peers}
 
 
-def disruption_budget(resource: InferenceDeployment, role: Role) -> Json:
+def disruption_budget(resource: InferenceDeployment, role: Role, replicas: int) -> Json:
+    protected = role != FRONTEND and resource.spec.pools[role].protect_lone_replica and replicas == 1
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
         "metadata": metadata(resource, name_of(resource, role), role),
         "spec": {
             "selector": {"matchLabels": selector(resource, role)},
-            "maxUnavailable": 1,
+            "maxUnavailable": 0 if protected else 1,
             # Or a pod that can never start would block a node's drain.
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
         },

@@ -89,6 +89,13 @@ def _container_claims(container: Json, inherited: Json, on_host: Json) -> Iterat
     for port in container.get("ports", []):
         if port.get("hostPort"):
             yield "hostNamespaces", f"hostPort {port['hostPort']}"
+    # The kubelet sends these from the node's own network.
+    probes = [container.get(name, {}) for name in ("startupProbe", "readinessProbe", "livenessProbe")]
+    hooks = [container.get("lifecycle", {}).get(name, {}) for name in ("postStart", "preStop")]
+    for handler in (*probes, *hooks):
+        for kind in ("httpGet", "tcpSocket"):
+            if host := handler.get(kind, {}).get("host"):
+                yield "hostNamespaces", f"the host {host} of a probe or hook"
     for mount in container.get("volumeMounts", []):
         if mount.get("name") in on_host:
             yield "hostPaths", f"mount {mount}"

@@ -7,6 +7,12 @@ from tokenyard_operator.render.names import FRONTEND, Json, metadata, name_of, s
 
 
 def frontend_service(resource: InferenceDeployment, exposure: Exposure) -> Json:
+    external: Json = {}
+    if exposure.service_type == "LoadBalancer" and exposure.source_ranges:
+        external["loadBalancerSourceRanges"] = list(exposure.source_ranges)
+    policy = resource.spec.frontend.service.external_traffic_policy
+    if exposure.service_type != "ClusterIP" and policy:
+        external["externalTrafficPolicy"] = policy
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -17,6 +23,7 @@ def frontend_service(resource: InferenceDeployment, exposure: Exposure) -> Json:
             "ipFamilyPolicy": "PreferDualStack",
             "selector": selector(resource, FRONTEND),
             "ports": [{"name": "http", "port": HTTP_PORT, "appProtocol": "http"}],
+            **external,
         },
     }
 

@@ -9,21 +9,24 @@ from tokenyard_api.resource import InferenceDeployment
 from tokenyard_api.resource.schema import seconds
 from tokenyard_api.resource.spec import Pool, Spec
 from tokenyard_operator.render.adapters import adapter_mounts, adapter_volumes
-from tokenyard_operator.render.caches import cache_variables
-from tokenyard_operator.render.downloads import Access, downloading, storage
-from tokenyard_operator.render.engine import engine_command, sidecar_options
+from tokenyard_operator.render.caches import cache_variables, folder_makers, reading_mount
+from tokenyard_operator.render.devices import with_gpus
+from tokenyard_operator.render.downloads import MODEL_CLAIM, Access, downloading, storage
+from tokenyard_operator.render.engine import StockServer, WorkerProcesses, worker_processes
 from tokenyard_operator.render.flags import take, user_flags
 from tokenyard_operator.render.merge import TemplateRefused, merge
-from tokenyard_operator.render.names import Json
-from tokenyard_operator.render.offloading import offloading_resources, shared_memory_size
+from tokenyard_operator.render.names import ENGINE, SIDECAR, Json
+from tokenyard_operator.render.offloading import shared_memory_size
 from tokenyard_operator.render.pods import LINK_MOUNT, container, pod, probe, variables
-from tokenyard_operator.render.transfers import transfer_variables
+from tokenyard_operator.render.transfers import FIRST_PORT, LAST_PORT, transfer_variables
 from tokenyard_operator.settings import Settings
 
-ENGINE = "engine"
-SIDECAR = "sidecar"
-
-_NVIDIA_GPU = "nvidia.com/gpu"
+# Every port of a worker has TLS of its own, carries KV blocks, or is read from outside a mesh.
+_OUTSIDE_THE_MESH = {
+    "traffic.sidecar.istio.io/includeInboundPorts": "",
+    "config.linkerd.io/skip-inbound-ports": f"{LINK_PORT}-{LAST_PORT}",
+    "config.linkerd.io/skip-outbound-ports": f"{FIRST_PORT}-{LAST_PORT}",
+}
 # The host name is the node's with `hostNetwork`, and a template may set it.
 _POD_NAME = {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
 
@@ -42,66 +45,47 @@ sidecar.getresponse()
 
 def worker_pod(resource: InferenceDeployment, name: PoolName, settings: Settings) -> Json:
     spec, pool = resource.spec, resource.spec.pools[name]
-    _check_gpus(pool)
-    _check_no_engine_key(spec, name)
+    processes = worker_processes(spec, name, settings)
+    _check_no_engine_key(spec, name, processes)
     files, downloads = storage(resource), downloading(resource, settings)
     shared_memory = {
         "name": "shm",
         "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory_size(spec, name)},
     }
     parts: Json = {
-        "initContainers": [_sidecar(spec, name, settings, files)],
-        "containers": [_engine(spec, name, settings, files, downloads)],
+        "initContainers": [
+            *folder_makers(resource, settings),
+            _sidecar(spec, name, settings, processes, files),
+        ],
+        "containers": [_engine(spec, name, settings, processes, files, downloads)],
         "volumes": [shared_memory, *files.volumes, *downloads.volumes, *adapter_volumes(resource)],
-        "terminationGracePeriodSeconds": ceil(sidecar_options(spec, name).drain_timeout) + 30,
+        "terminationGracePeriodSeconds": ceil(processes.sidecar.drain_timeout) + 30,
     }
-    return pod(resource, name, settings, ENGINE, parts)
+    template = pod(resource, name, settings, ENGINE, merge(parts, with_gpus(pool)))
+    return merge(template, {"metadata": {"annotations": _OUTSIDE_THE_MESH}})
 
 
-def tolerate_gpu_taints(template: Json, pool: Pool) -> Json:
-    """Done last, because a template's list of tolerations replaces any before it."""
-    if not pool.gpus:
-        return template
-    keys = [pool.gpu_resource]
-    if pool.gpu_resource.startswith("nvidia.com/") and pool.gpu_resource != _NVIDIA_GPU:
-        # A node that offers slices of its GPUs has the taint of whole ones.
-        keys.append(_NVIDIA_GPU)
-    given = template["spec"].get("tolerations", [])
-    if not isinstance(given, list):
-        raise TemplateRefused("podTemplate.spec.tolerations must be a list")
-    needed = ({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys)
-    return merge(template, {"spec": {"tolerations": given + [each for each in needed if each not in given]}})
-
-
-def _check_gpus(pool: Pool) -> None:
-    """The CRD's rules cannot see amounts, which have no type."""
-    for kind, amounts in pool.resources:
-        for name, amount in amounts.items():
-            wanted = pool.gpus if name == pool.gpu_resource else 0 if name.endswith("/gpu") else amount
-            if str(amount) != str(wanted):
-                raise TemplateRefused(f"resources.{kind} cannot set {name}: use gpus and gpuResource")
-
-
-def _check_no_engine_key(spec: Spec, name: PoolName) -> None:
+def _check_no_engine_key(spec: Spec, name: PoolName, processes: WorkerProcesses) -> None:
     """The bridge refuses one itself. vllm-rs would take it, and the frontends would still let everyone in."""
-    key, _ = take(user_flags(spec, name).for_engine, "--api-key")
-    in_environment = any(variable.name == "VLLM_API_KEY" for variable in spec.pools[name].env)
-    if spec.engine.server == "vllm-rs" and (key or in_environment):
+    key, _ = take(processes.flags, "--api-key")
+    in_environment = any(variable["name"] == "VLLM_API_KEY" for variable in _user_variables(spec, name))
+    if isinstance(processes.engine, StockServer) and (key or in_environment):
         raise TemplateRefused(
             "args or env give the engine a key, which guards nothing: use credentials.apiKeys"
         )
 
 
-def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> Json:
-    # vllm-rs does not describe its model, so its sidecar reads the files.
-    stock = spec.engine.server == "vllm-rs"
-    mounts = [LINK_MOUNT, *(mount | {"readOnly": True} for mount in files.mounts if stock)]
-    mounts += adapter_mounts(spec)
-    command = replace(sidecar_options(spec, name), name="$(POD_NAME)").command()
-    flags = user_flags(spec, name).for_engine
-    expanded = {"--name=$(POD_NAME)", *(f"--engine-arg={word}" for word in flags)}
+def _sidecar(
+    spec: Spec, name: PoolName, settings: Settings, processes: WorkerProcesses, files: Access
+) -> Json:
+    env, mounts = [_POD_NAME], [LINK_MOUNT, *adapter_mounts(spec)]
+    if processes.sidecar.model:
+        env += files.env
+        mounts += [reading_mount(), *(mount for mount in files.mounts if mount["mountPath"] == MODEL_CLAIM)]
+    command = replace(processes.sidecar, name="$(POD_NAME)").command()
+    expanded = {"--name=$(POD_NAME)", *(f"--engine-arg={word}" for word in processes.user_words)}
     sidecar = container(SIDECAR, settings.images.light, command, mounts, expanded) | {
-        "env": [_POD_NAME, *(files.env if stock else [])],
+        "env": env,
         "restartPolicy": "Always",
         "ports": [
             {"name": "link", "containerPort": LINK_PORT},
@@ -112,22 +96,29 @@ def _sidecar(spec: Spec, name: PoolName, settings: Settings, files: Access) -> J
         "startupProbe": probe("/live", SIDECAR_STATUS_PORT, period=1, failures=300),
         "livenessProbe": probe("/live", SIDECAR_STATUS_PORT, period=10, failures=3),
     }
-    if stock and any("$(" in word for word in flags):
-        return merge(sidecar, {"env": _user_variables(spec.pools[name])})
+    if processes.sidecar.engine_arg and any("$(" in word for word in processes.user_words):
+        return merge(sidecar, {"env": _user_variables(spec, name)})
     return sidecar
 
 
-def _user_variables(pool: Pool) -> list[Json]:
-    return [variable.model_dump(exclude_none=True) for variable in pool.env]
+def _user_variables(spec: Spec, name: PoolName) -> list[Json]:
+    pasted = [{"name": key, "value": value} for key, value in user_flags(spec, name).variables.items()]
+    return pasted + [variable.model_dump(exclude_none=True) for variable in spec.pools[name].env]
 
 
-def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downloads: Access) -> Json:
+def _engine(
+    spec: Spec,
+    name: PoolName,
+    settings: Settings,
+    processes: WorkerProcesses,
+    files: Access,
+    downloads: Access,
+) -> Json:
     pool, mock = spec.pools[name], spec.engine.server == "mock"
     image = spec.engine.image or (settings.images.light if mock else settings.images.worker)
     mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *files.mounts, *downloads.mounts]
     own = variables(_engine_variables(spec, pool, settings))
-    command, flags = engine_command(spec, name, settings), user_flags(spec, name).for_engine
-    engine = container(ENGINE, image, command, mounts, expanded=flags) | {
+    engine = container(ENGINE, image, processes.engine_command(), mounts, processes.user_words) | {
         "env": [*own, *files.env, *downloads.env, *transfer_variables(spec, name)],
         "resources": pool.resources.model_dump(exclude_defaults=True),
         "readinessProbe": probe("/engine/ready", SIDECAR_STATUS_PORT, period=2, failures=2),
@@ -135,12 +126,10 @@ def _engine(spec: Spec, name: PoolName, settings: Settings, files: Access, downl
         "livenessProbe": probe("/engine/live", SIDECAR_STATUS_PORT, period=5, failures=9),
         "lifecycle": {"preStop": {"exec": {"command": ["python3", "-c", _DRAIN]}}},
     }
-    chosen: Json = {"env": _user_variables(pool)}
-    if pool.gpus:
-        chosen["resources"] = {"limits": {pool.gpu_resource: pool.gpus}}
+    chosen: Json = {"env": _user_variables(spec, name)}
     if store := spec.credentials.object_store:
         chosen["envFrom"] = [{"secretRef": {"name": store.secret}}]
-    return merge(merge(engine, chosen), offloading_resources(spec, name))
+    return merge(engine, chosen)
 
 
 def _engine_variables(spec: Spec, pool: Pool, settings: Settings) -> dict[str, str]:

@@ -24,6 +24,9 @@ def set_environment(options: BridgeOptions) -> None:
     os.environ[START_METHOD] = "spawn"
     # vLLM would hand out a large step in pieces, and each would be a message.
     os.environ.setdefault("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "65536")
+    if os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL_S3"):
+        # MinIO and Ceph have no DNS name for each bucket.
+        os.environ.setdefault("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "0")
     if options.preflight and not cpu.is_on():
         # vLLM parses no flags until it has found a device.
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"

@@ -6,6 +6,7 @@ them for the same reason.
 
 import asyncio
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 from tokenyard_api.failures import EngineFailure, Reason
-from tokenyard_api.options import BridgeOptions
+from tokenyard_api.options import PREFETCH, BridgeOptions
 from tokenyard_worker.bridge import hub
 from tokenyard_worker.bridge.memlock import log_memlock_limit
+from tokenyard_worker.bridge.progress import Meter, reporting
 from tokenyard_worker.bridge.scratch import scratch_folder
 from tokenyard_worker.identity import Identity
 from tokenyard_worker.server.engine import Engine
@@ -23,12 +25,10 @@ from tokenyard_worker.weights import model_digest
 
 if TYPE_CHECKING:
     from tokenyard_worker.bridge.compat.config import Flags
-    from tokenyard_worker.bridge.compat.launch import Launcher
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
-PROGRESS_SECONDS = 5
 # Not the loop's own executor, which the loop waits for when it is told to stop.
 _thread = ThreadPoolExecutor(1)
 
@@ -38,7 +38,11 @@ def preflight(options: BridgeOptions, words: Sequence[str]) -> None:
     from tokenyard_worker.bridge.compat.config import parse_flags
     from tokenyard_worker.bridge.compat.preflight import check
 
-    check(parse_flags(options, words, revision), options.listen)
+    flags = parse_flags(options, words, revision)
+    download_weights = check(flags, options.listen)
+    if flags.commit and os.environ.get(PREFETCH):
+        with reporting(_meter(flags)):
+            _download(download_weights, flags)
 
 
 async def start(
@@ -62,10 +66,12 @@ async def start(
     launcher = await step("reading the model's configuration", Launcher, flags, options.listen)
 
     if flags.commit and launcher.loads_weights_here:
-        download = step("downloading the weights", _download, launcher, flags)
-        while not (await asyncio.wait([download], timeout=PROGRESS_SECONDS))[0]:
-            size = hub.downloaded_bytes(flags.model, flags.download_dir)
-            report(f"downloading the weights: {size / 1e9:.1f} GB so far")
+        meter = _meter(flags)
+        reported = meter.read()
+        download = step(reported, _download, launcher.download_weights, flags)
+        while not (await asyncio.wait([download], timeout=1))[0]:
+            if (latest := meter.read()) != reported:
+                report(reported := latest)
         download.result()
 
     commit = revision.resolved if revision else ""
@@ -91,7 +97,11 @@ def _identify_weights(flags: "Flags") -> str:
     return model_digest(Path(flags.model))
 
 
-def _download(launcher: "Launcher", flags: "Flags") -> None:
+def _meter(flags: "Flags") -> Meter:
+    return Meter(lambda: hub.downloaded_bytes(flags.model, flags.download_dir))
+
+
+def _download(download_weights: Callable[[], None], flags: "Flags") -> None:
     hub.remove_abandoned_downloads(flags.model, flags.download_dir)
     with hub.blaming_hub(flags.model, flags.commit):
-        launcher.download_weights()
+        download_weights()

@@ -79,13 +79,33 @@ def blaming_flags() -> Iterator[None]:
         raise EngineFailure(reason, line) from error
 
 
-def parse_flags(options: BridgeOptions, words: Sequence[str], revision: ResolvedRevision | None) -> Flags:
-    parser = cli_args.make_arg_parser(_Parser(prog="vllm serve"))
+def _parser_for(options: BridgeOptions) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = cli_args.make_arg_parser(_Parser(prog="vllm serve"))
     # As defaults, ours also give way to a file that the user names with --config.
     parser.set_defaults(**_defaults(options), tensor_parallel_size=None, language_model_only=None)
     if options.preflight:
         # Its choices depend on the device, which a preflight lacks.
         parser._option_string_actions["--mm-processor-device"].choices = None
+    return parser
+
+
+def check_flags(options: BridgeOptions, words: Sequence[str]) -> None:
+    """What can be told without the model, and without the files that only the pod has."""
+    parser = _parser_for(options)
+    # vLLM reads the file of a `--config` that stands alone, and takes this form as an ordinary flag.
+    text = "\0".join(words).replace("--config\0", "--config=")
+    with blaming_flags():
+        args = parser.parse_args(text.split("\0") if words else [])
+        _refuse_unusable(args, parser)
+        args.enable_auto_tool_choice = bool(args.tool_call_parser and not args.tool_parser_plugin)
+        args.structured_outputs_config.reasoning_parser = (
+            not args.reasoning_parser_plugin and args.reasoning_parser
+        )
+        cli_args.validate_api_server_args(args)
+
+
+def parse_flags(options: BridgeOptions, words: Sequence[str], revision: ResolvedRevision | None) -> Flags:
+    parser = _parser_for(options)
     with blaming_flags():
         args: argparse.Namespace = parser.parse_args(list(words))
         _refuse_unusable(args, parser)

@@ -4,7 +4,12 @@ vLLM then takes the machine for a CPU, and its whole configuration would refuse 
 wrong refusal blocks a rollout, so only the parts that do not depend on the device are built here.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from vllm.config import ParallelConfig
+from vllm.model_executor.model_loader import get_model_loader
 
 from tokenyard_api import cpu
 from tokenyard_worker.bridge.compat.config import (
@@ -23,11 +28,12 @@ _PARALLEL_FLAGS = (
 )
 
 
-def check(flags: Flags, listen: str) -> None:
+def check(flags: Flags, listen: str) -> Callable[[], None]:
+    """Returns what downloads the weights."""
     if cpu.is_on():
         # This is the device that it will run on.
-        engine_config(flags, listen)
-        return
+        config = engine_config(flags, listen)
+        return partial(_download, config.load_config, config.model_config, config.speculative_config)
     for name in _DEVICE_SWITCHES:
         setattr(flags.args, name, False)
     with blaming_flags():
@@ -36,5 +42,14 @@ def check(flags: Flags, listen: str) -> None:
         sizes = {name: getattr(arguments, name) for name in _PARALLEL_FLAGS}
         parallel = ParallelConfig(**sizes, is_moe_model=model.is_moe)
         model.verify_with_parallel_config(parallel)
-        arguments.create_speculative_config(model, parallel)
+        speculation = arguments.create_speculative_config(model, parallel)
         check_parsers(flags, model)
+        return partial(_download, arguments.create_load_config(), model, speculation)
+
+
+def _download(load_config: Any, model: Any, speculation: Any) -> None:
+    loader = get_model_loader(load_config)
+    loader.download_model(model)
+    draft = speculation and speculation.draft_model_config
+    if draft and draft.model != model.model:
+        loader.download_model(draft)

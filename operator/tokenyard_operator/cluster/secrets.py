@@ -1,0 +1,66 @@
+"""The Secrets that the operator makes for a resource. It cannot watch them, so it looks now and then."""
+
+import time
+from contextlib import suppress
+
+from tokenyard_api.resource import InferenceDeployment
+from tokenyard_operator import link
+from tokenyard_operator.cluster.api import Api
+from tokenyard_operator.cluster.store import entry_of
+from tokenyard_operator.cluster.writer import NameTaken, Writer
+from tokenyard_operator.render.names import Json, link_secret_name, metadata, pull_secret_name
+from tokenyard_operator.settings import Settings
+
+_RECHECK_SECONDS = 240
+
+
+class OwnSecrets:
+    def __init__(self, api: Api, writer: Writer, settings: Settings) -> None:
+        self._api, self._writer, self._settings = api, writer, settings
+        self.renewing = False
+        # What they were last made to match, and when.
+        self._kept: tuple[str | None, Json | None] | None = None
+        self._kept_at = 0.0
+
+    async def keep(self, resource: InferenceDeployment, shared_pull: Json | None) -> None:
+        wanted = resource.metadata.annotations.get(link.RENEW), shared_pull
+        if wanted == self._kept and not self.renewing and time.monotonic() < self._kept_at + _RECHECK_SECONDS:
+            return
+        self.renewing = not link.is_renewed(resource, await self._keep_link(resource))
+        if shared_pull:
+            await self._copy_pull_secret(resource, shared_pull)
+        if not self._settings.pull_secret.shared_with(resource.metadata.namespace):
+            await self._withdraw_pull_secret(resource)
+        self._kept, self._kept_at = wanted, time.monotonic()
+
+    async def _keep_link(self, resource: InferenceDeployment) -> Json:
+        """Makes it if there is none, and takes a renewal a step further."""
+        secret = await self._fetch(resource, link_secret_name(resource))
+        if secret is None:
+            return await self._api.create(link.link_secret(resource))
+        if changes := link.renewal_step(resource, secret, time.time()):
+            secret = await self._api.patch(secret, changes)
+            await self._writer.annotate_all_pods({link.STEP: secret["metadata"]["annotations"][link.STEP]})
+        return secret
+
+    async def _copy_pull_secret(self, resource: InferenceDeployment, shared_pull: Json) -> None:
+        name = pull_secret_name(resource)
+        copy = await self._fetch(resource, name)
+        if copy is None or copy.get("data") != shared_pull["data"]:
+            content = {"type": shared_pull["type"], "data": shared_pull["data"]}
+            await self._api.apply(
+                {"apiVersion": "v1", "kind": "Secret", "metadata": metadata(resource, name), **content}
+            )
+
+    async def _withdraw_pull_secret(self, resource: InferenceDeployment) -> None:
+        with suppress(NameTaken):
+            if copy := await self._writer.fetch_own("Secret", pull_secret_name(resource)):
+                await self._api.delete(copy)
+
+    async def _fetch(self, resource: InferenceDeployment, name: str) -> Json | None:
+        """An orphan is adopted, so that pods which run with it go on working."""
+        secret = await self._writer.fetch_own("Secret", name)
+        if secret and entry_of("Secret", secret).is_orphan:
+            owners = metadata(resource, name)["ownerReferences"]
+            return await self._api.patch(secret, {"metadata": {"ownerReferences": owners}})
+        return secret
