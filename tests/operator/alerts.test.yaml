@@ -3,7 +3,19 @@ rule_files: [../../charts/tokenyard/files/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
-      - {series: 'tokenyard_operator_reconcile_seconds_count', values: '1+1x30'}
+      - {series: 'tokenyard_operator_leader', values: '1x30'}
+      - {series: 'tokenyard_deployment_condition{namespace="n", deployment="bad", condition="Available", reason="Serving"}', values: '1x10 stale'}
+      - {series: 'tokenyard_deployment_condition{namespace="n", deployment="bad", condition="Available", reason="NoGpuFree"}', values: '_x11 0x19'}
+      - {series: 'tokenyard_deployment_condition{namespace="n", deployment="good", condition="Available", reason="Idle"}', values: '1x30'}
+      - {series: 'tokenyard_deployment_condition{namespace="n", deployment="new", condition="Available", reason="Loading"}', values: '0x30'}
+      - {series: 'tokenyard_deployment_condition{namespace="n", deployment="off", condition="Available", reason="Serving"}', values: '1x10 stale'}
+      - {series: 'tokenyard_deployment_condition{namespace="n", deployment="off", condition="Available", reason="ScaledToZero"}', values: '_x11 0x19'}
+      - {series: 'tokenyard_time_to_first_token_seconds_bucket{namespace="n", deployment="bad", le="10.0"}', values: '0+80x30'}
+      - {series: 'tokenyard_time_to_first_token_seconds_bucket{namespace="n", deployment="bad", le="30.0"}', values: '0+100x30'}
+      - {series: 'tokenyard_time_to_first_token_seconds_bucket{namespace="n", deployment="bad", le="+Inf"}', values: '0+100x30'}
+      - {series: 'tokenyard_time_to_first_token_seconds_bucket{namespace="n", deployment="good", le="10.0"}', values: '0+95x30'}
+      - {series: 'tokenyard_time_to_first_token_seconds_bucket{namespace="n", deployment="good", le="30.0"}', values: '0+100x30'}
+      - {series: 'tokenyard_time_to_first_token_seconds_bucket{namespace="n", deployment="good", le="+Inf"}', values: '0+100x30'}
       - {series: 'tokenyard_deployment_condition{namespace="n", deployment="bad", condition="Stalled", reason="NoGpuFree"}', values: '1x30'}
       - {series: 'tokenyard_deployment_condition{namespace="n", deployment="good", condition="Stalled", reason="Serving"}', values: '0x30'}
       - {series: 'tokenyard_deployment_condition{namespace="n", deployment="good", condition="Ready", reason="Serving"}', values: '1x30'}
@@ -21,12 +33,14 @@ tests:
         eval_time: 30m
         exp_samples:
           - {labels: '{alertname="TokenyardStalled", deployment="bad"}', value: 1}
+          - {labels: '{alertname="TokenyardUnavailable", deployment="bad"}', value: 1}
+          - {labels: '{alertname="TokenyardSlowFirstTokens", deployment="bad"}', value: 1}
           - {labels: '{alertname="TokenyardErrors", deployment="bad"}', value: 1}
           - {labels: '{alertname="TokenyardOverloaded", deployment="bad"}', value: 1}
           - {labels: '{alertname="TokenyardLosingWorkers", deployment="bad"}', value: 1}
   - interval: 1m
     input_series:
-      - {series: 'tokenyard_operator_reconcile_seconds_count', values: '1+1x5'}
+      - {series: 'tokenyard_operator_leader', values: '1x5 0x25'}
     alert_rule_test:
       - alertname: TokenyardOperatorDown
         eval_time: 30m

@@ -7,6 +7,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.deployment }} is stalled: {{ $labels.reason }}."
+      - alert: TokenyardUnavailable
+        # Not one that is scaled to zero on purpose, or has never served.
+        expr: |
+          max by (namespace, deployment) (tokenyard_deployment_condition{condition="Available", reason!~"ScaledToZero|Paused"}) == 0
+            and on (namespace, deployment) max_over_time(tokenyard_deployment_condition{condition="Available"}[7d]) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} has no worker that can answer."
+      - alert: TokenyardSlowFirstTokens
+        expr: |
+          histogram_quantile(0.9, sum by (namespace, deployment, le) (rate(tokenyard_time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of the streams of {{ $labels.namespace }}/{{ $labels.deployment }} wait over 10 s for a token."
       - alert: TokenyardErrors
         expr: |
           sum by (namespace, deployment) (rate(tokenyard_requests_total{status=~"5.."}[5m]))
@@ -28,7 +44,7 @@ groups:
         annotations:
           summary: "Engines of {{ $labels.namespace }}/{{ $labels.deployment }} keep dying under requests."
       - alert: TokenyardOperatorDown
-        expr: absent(tokenyard_operator_reconcile_seconds_count)
+        expr: absent(tokenyard_operator_leader == 1)
         for: 10m
         labels: {severity: warning}
         annotations:
