@@ -16,6 +16,8 @@ pytest_plugins = [
     "tests.support.tiny_models",
     "tests.support.gpu_runner",
     "tests.support.tiny_text",
+    "tests.support.programs",
+    "tests.support.scripts",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

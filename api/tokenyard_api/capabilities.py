@@ -10,7 +10,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from tokenyard_api import reports
-from tokenyard_api.options import EngineServer, Options
+from tokenyard_api.options import AUTO, NONE, EngineServer, Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,8 @@ class Capability:
     generates: bool = False
     # The pool that switches it on by being there.
     implied_by: str = ""
+    # Values that are passed on, but that every engine meets.
+    lenient: tuple[str, ...] = ()
 
     @property
     def field(self) -> str:
@@ -40,12 +42,13 @@ class Capability:
     def label(self) -> str:
         if self.implied_by:
             return f"{self.field} or {self.implied_by}"
-        return f"{self.field} other than {self.off}" if self.off else self.field
+        others = " or ".join(map(str, filter(None, (self.off, *self.lenient))))
+        return f"{self.field} other than {others}" if others else self.field
 
     @property
     def asked_in_cel(self) -> str:
         if self.off is None:
-            return f"has(self.{self.field})"
+            return f"has(self.{self.field}) && !(self.{self.field} in {list(self.lenient)})"
         if self.implied_by:
             return f"self.{self.field} || has(self.{self.implied_by})"
         return f"self.{self.field} != '{self.off}'" if self.off else f"self.{self.field}"
@@ -54,7 +57,7 @@ class Capability:
         return True if self.implied_by and getattr(spec, self.implied_by) else attrgetter(self.path)(spec)
 
     def asked(self, spec: object) -> bool:
-        return bool(self.value(spec) != self.off)
+        return self.value(spec) not in (self.off, *self.lenient)
 
     def met(self, spec: object, advertised: reports.Capabilities) -> bool:
         has = getattr(advertised, self.advertised_as)
@@ -104,6 +107,7 @@ CAPABILITIES = (
     Capability(
         path="capabilities.tool_parser",
         off=None,
+        lenient=(AUTO, NONE),
         option="tool_parser",
         advertised_as="tool_parser",
         servers=("bridge", "mock"),
@@ -112,6 +116,7 @@ CAPABILITIES = (
     Capability(
         path="capabilities.reasoning_parser",
         off=None,
+        lenient=(AUTO, NONE),
         option="reasoning_parser",
         advertised_as="reasoning_parser",
         servers=("bridge", "mock"),
@@ -126,5 +131,5 @@ def options_for(process: type[Options], spec: object) -> dict[str, Any]:
     return {
         capability.option: capability.switch or capability.value(spec)
         for capability in CAPABILITIES
-        if capability.option in known and capability.asked(spec)
+        if capability.option in known and capability.value(spec) != capability.off
     }

@@ -7,10 +7,17 @@ from tokenyard_api.errors import ApiError
 
 NATIVE_GENERATE = "/inference/v1/generate"
 RESPONSES = "/v1/responses"
-# The sidecar's alone, with GET. All the others are POST.
+INVOCATIONS = "/invocations"
+# These take a form with an audio file.
+SPEECH = ("/v1/audio/transcriptions", "/v1/audio/translations")
+# These two take GET, and all others POST. The metrics are the sidecar's alone.
+TOKENIZER_INFO = "/tokenizer_info"
 METRICS = "/metrics"
 
-_TOKENIZING = ("/tokenize", "/detokenize")
+_TOKENIZING = ("/tokenize", "/detokenize", TOKENIZER_INFO)
+# Only some architectures answer these, and some of those are pooling models.
+DECISIONS = ("/v1/decisions", "/v1/systemone")
+_POOLING = ("/pooling", *DECISIONS, INVOCATIONS, *_TOKENIZING)
 ROUTES: Mapping[str, tuple[str, ...]] = {
     "generate": (
         "/v1/chat/completions",
@@ -18,11 +25,16 @@ ROUTES: Mapping[str, tuple[str, ...]] = {
         RESPONSES,
         "/v1/messages",
         "/v1/messages/count_tokens",
+        "/v1/chat/completions/batch",
+        "/generative_scoring",
+        *DECISIONS,
+        INVOCATIONS,
         *_TOKENIZING,
     ),
-    "embed": ("/v1/embeddings", *_TOKENIZING),
-    "rerank": ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", *_TOKENIZING),
-    "classify": ("/classify", *_TOKENIZING),
+    "embed": ("/v1/embeddings", "/v2/embed", *_POOLING),
+    "rerank": ("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", *_POOLING),
+    "classify": ("/classify", *_POOLING),
+    "transcribe": (*SPEECH, *_TOKENIZING),
 }
 
 # The key of `extra_args` under which the bridge hands its scheduler the output of another worker.
@@ -33,9 +45,11 @@ _EXTENSIONS = ("vllm_xargs", "extra_args")
 
 # Where a request holds content parts, and where a message or a part holds more of them.
 _CONTENT = (
-    *("messages", "input", "system", "previous_input_messages", "content_parts"),
+    *("messages", "input", "inputs", "system", "previous_input_messages", "content_parts"),
     *("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2"),
 )
+# Where a request lists media by their URLs alone.
+_BARE_MEDIA = ("images", "audio", "videos")
 _INNER_CONTENT = ("content", "output", "source")
 _HOLDERS = ("messages", "previous_input_messages", "documents")
 IMAGES = {"image", "image_url", "input_image"}
@@ -61,6 +75,9 @@ def guard(body: Mapping[str, Any], multimodal: bool, *, urls: bool = False, embe
         raise ApiError(400, problem, "encoding_format")
     if not multimodal and body.get("features"):
         raise ApiError(400, "`features` needs `capabilities.multimodal`, which is off.", "features")
+    for field in _BARE_MEDIA:
+        if body.get(field) and isinstance(body[field], list):
+            raise ApiError(400, f"`{field}` is not served. Images are, as content parts of a chat.", field)
     for field, kinds, part in media_parts(body):
         subject = f"`{min(kinds)}` content"
         if not multimodal:
@@ -72,6 +89,10 @@ def guard(body: Mapping[str, Any], multimodal: bool, *, urls: bool = False, embe
 
 
 def guard_steering(fields: Mapping[str, Any]) -> None:
+    for name in _EXTENSIONS:
+        # In a form, vLLM would read such a text as JSON.
+        if isinstance(fields.get(name), str):
+            raise ApiError(400, f"`{name}` must be an object, and so cannot be part of a form.", name)
     extensions = [fields[name] for name in _EXTENSIONS if isinstance(fields.get(name), dict)]
     for key in _STEERING:
         if fields.get(key) or any(key in extension for extension in extensions):

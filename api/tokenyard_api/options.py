@@ -10,9 +10,13 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from types import NoneType
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
-Task = Literal["generate", "embed", "rerank", "classify"]
+Task = Literal["generate", "embed", "rerank", "classify", "transcribe"]
 EngineServer = Literal["bridge", "vllm-rs", "mock"]
 PoolName = Literal["workers", "prefill", "encode"]
+
+# In place of a parser's name.
+AUTO = "auto"
+NONE = "none"
 
 HTTP_PORT = 8000
 FRONTEND_STATUS_PORT = 8001
@@ -167,8 +171,8 @@ class EngineOptions(Options):
     native_generate: bool = option("accept vLLM's sampling parameters as JSON", False)
     lora: bool = option("accept adapters", False)
     multimodal: bool = option("accept images", False)
-    tool_parser: str | None = option("one of vLLM's tool-call parsers", None)
-    reasoning_parser: str | None = option("one of vLLM's reasoning parsers", None)
+    tool_parser: str = option("one of vLLM's tool-call parsers, auto or none", AUTO)
+    reasoning_parser: str = option("one of vLLM's reasoning parsers, auto or none", AUTO)
     preflight: bool = option("check the flags and the model's configuration without a GPU, and exit", False)
     termination_log: str = option("where to leave the cause of a failure", "/dev/termination-log")
 

@@ -22,6 +22,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # Those that a worker may see, by their lower-case names.
     headers: Mapping[str, str] = {}
     # The body as the client sent it, and parsed, with its images in place and its caller's `cache_salt`.
+    # Of a form, these are the audio file and the other fields.
     raw: bytes
     body: dict[str, Any]
     images: list[Image] = []

@@ -9,6 +9,7 @@ from contextlib import closing
 from tokenyard_api.errors import WorkerError
 from tokenyard_frontend.dialects import planning
 from tokenyard_frontend.dialects.replies import Body, Events
+from tokenyard_frontend.execution import stored
 from tokenyard_frontend.execution.attempts import Attempts
 from tokenyard_frontend.execution.run import Run
 from tokenyard_frontend.execution.work import Work, total_usage
@@ -27,10 +28,11 @@ async def serve(request: Request, events: Events, record: Record, fleet: Fleet) 
                 target = await fleet.wait_for_worker(request, record)
             record.model = target.model.names[0]
             fleet.quarantine.check(request, target.model.fingerprint)
+            requirement = await stored.requirement_of(request, target, fleet)
 
             with closing(await planning.plan(request, target.model, target.capabilities, events)) as reply:
                 seat.confirm()  # only a valid request may push less urgent ones out of a full queue
-                run = Run(request, target.requirement, seat, fleet, record, lambda: events.begun)
+                run = Run(request, requirement, seat, fleet, record, lambda: events.begun)
                 try:
                     if await run.all_at_once(execute, reply.work):
                         return reply.finish()

@@ -29,7 +29,7 @@ def test_it_shows_why_the_engine_tokenizes_and_what_that_costs(cli, tmp_path):
     capabilities = {"tasks": ["generate"], "tokenizer": "engine", "resume": True}
     cluster.new_report = {"capabilities": capabilities, "tokenizerFallback": "--enable-log-requests is set"}
     shown = " ".join(status(cli, tmp_path, cluster.apply(), ["frontend", "workers"]).stdout.split())
-    assert "--enable-log-requests is set" in shown and "slower" in shown and "resume" not in shown
+    assert "--enable-log-requests is set" in shown and "slower" in shown and "resume" in shown
 
 
 def status(cli, tmp_path, cluster, roles):

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support.adapters import write_adapter
 from tests.support.cluster import MODEL, ROOT, run
-from tests.support.litellm import litellm_command
 from tests.support.operator import Kube
 from tests.support.operator_node import answer, claim, complete, mock, steady_client
 from tests.support.processes import Process, eventually, free_port
+from tests.support.programs import litellm_command
 from tokenyard_api.resource import KIND
 
 pytestmark = [pytest.mark.node, pytest.mark.vllm]

@@ -154,6 +154,18 @@ def test_bad_requests_among_good_ones_fail_alone(served):
             assert vectors(reply) == [pytest.approx(wanted, abs=1e-5, rel=0)]
 
 
+def test_vllms_other_routes_for_embeddings_answer_as_it_does(engines):
+    frontend, oracle = engines.frontend(E5, task="embed"), engines.oracle(E5)
+    for path, body, read in (
+        ("/v2/embed", {"texts": ["hi"], "embedding_types": ["float"]}, lambda r: r["embeddings"]["float"][0]),
+        ("/pooling", {"input": "hi"}, lambda reply: reply["data"][0]["data"]),
+        ("/invocations", {"input": "hi"}, lambda reply: reply["data"][0]["embedding"]),
+    ):
+        ours, theirs = (read(server.client.post(path, json=body).json()) for server in (frontend, oracle))
+        assert ours == pytest.approx(theirs, abs=1e-5)
+    assert frontend.client.get("/tokenizer_info").json()["tokenizer_class"].startswith("Bert")
+
+
 def test_every_field_of_vllms_request_is_honoured_or_left_to_vllm(engines):
     schemas = engines.oracle(E5).client.get("/openapi.json").json()["components"]["schemas"]
     fields = schemas["EmbeddingCompletionRequest"]["properties"].keys()

@@ -4,7 +4,6 @@ The models are only configurations with the test model's tokenizer. No weights a
 """
 
 import json
-import sys
 import tarfile
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import yaml
 from scripts.models import WITHOUT_WEIGHTS, download
 from tests.engine import resolver
 from tests.engine.resolver import Resolver
-from tests.support.cluster import ROOT, run
 from tests.support.engines import MODEL, require_vllm
 from tests.support.hubs import hub_environment, publish, serving_hub
 
@@ -227,11 +225,9 @@ NEED_THE_MODEL = (
 
 
 @pytest.fixture(scope="module")
-def recipes(tmp_path_factory):
+def recipes(vllm_sdist):
     """By model: the kind of stand-in, and its flags for an H100 with every feature, each with its values."""
-    archive = tmp_path_factory.mktemp("sdist") / "vllm.tar.gz"
-    run(sys.executable, ROOT / "scripts/vllm_sdist.py", archive)
-    with tarfile.open(archive) as files:
+    with tarfile.open(vllm_sdist) as files:
         members = (m for m in files if "/recipes/models/" in m.name and m.name.endswith(".yaml"))
         found = [yaml.safe_load(files.extractfile(member)) for member in members]
     assert len(found) > 200

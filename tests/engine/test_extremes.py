@@ -19,8 +19,9 @@ from tests.engine.calls import describe, forward, generate, request
 from tests.engine.extremes import SECRET
 from tests.engine.test_request_fields import leaves
 from tests.support.engines import launch_bridge
+from tests.support.tiny_text import launch_tiny
 from tokenyard_api.errors import MEANINGS, WorkerError
-from tokenyard_api.forwarding import NATIVE_GENERATE, ROUTES
+from tokenyard_api.forwarding import DECISIONS, INVOCATIONS, NATIVE_GENERATE, ROUTES, SPEECH, TOKENIZER_INFO
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest
 from tokenyard_api.stubs.inference_pb2_grpc import InferenceStub
 
@@ -49,6 +50,28 @@ REQUESTS = {
     ),
     "/v1/messages": ("anthropic.protocol", "AnthropicMessagesRequest", MESSAGES | {"max_tokens": 3}),
     "/v1/messages/count_tokens": ("anthropic.protocol", "AnthropicCountTokensRequest", MESSAGES),
+    "/v1/chat/completions/batch": (
+        "openai.chat_completion.protocol",
+        "BatchChatCompletionRequest",
+        {"messages": [MESSAGES["messages"]] * 2, "max_tokens": 3},
+    ),
+    "/generative_scoring": (
+        "generate.generative_scoring.serving",
+        "GenerativeScoringRequest",
+        {"query": SECRET, "items": ["a", "b"], "label_token_ids": [5, 6]},
+    ),
+    "/v1/decisions": (
+        "openai.decisions.protocol",
+        "DecisionRequest",
+        {"model": "m", "input": SECRET, "questions": [{"type": "predicate", "instructions": "Is it?"}]},
+    ),
+    "/v1/systemone": (
+        "generate.structured_decisions.protocol",
+        "StructuredDecisionRequest",
+        {"state": SECRET, "questions": {"a": {"type": "noul", "instructions": "Is it?"}}},
+    ),
+    "/v2/embed": ("pooling.embed.protocol", "CohereEmbedRequest", {"texts": [SECRET]}),
+    "/pooling": ("pooling.pooling.protocol", "PoolingCompletionRequest", {"input": SECRET}),
     NATIVE_GENERATE: (
         "scale_out.token_in_token_out.protocol",
         "GenerateRequest",
@@ -61,6 +84,9 @@ REQUESTS = {
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
 }
+FOR_ANY_MODEL = REQUESTS.keys() - DECISIONS
+# The first has no body, the second only picks one of those above, and the others take forms.
+WITHOUT_FIELDS = {TOKENIZER_INFO, INVOCATIONS, *SPEECH}
 # An error inside a stream that has begun.
 FAILED = re.compile(r'"code": ?500|"type": ?"(api_error|InternalServerError|server_error)"')
 
@@ -186,9 +212,8 @@ def test_no_request_to_generate_fails_with_a_500_or_disturbs_the_engine(yard, ti
         with frontend.stream("Once", max_tokens=40, temperature=0, ignore_eos=True) as chunks:
             return [chunk["choices"][0]["text"] for chunk in chunks if chunk != "[DONE]"]
 
-    send_extremes(
-        tiny_bridge, frontend, [*ROUTES["generate"], NATIVE_GENERATE], count, lambda: "".join(stream())
-    )
+    paths = [path for path in (*ROUTES["generate"], NATIVE_GENERATE) if path in FOR_ANY_MODEL]
+    send_extremes(tiny_bridge, frontend, paths, count, lambda: "".join(stream()))
 
 
 @pytest.mark.exhaustive
@@ -201,7 +226,7 @@ def test_no_request_to_generate_fails_with_a_500_or_disturbs_the_engine(yard, ti
     ],
 )
 def test_no_request_to_pool_fails_with_a_500_or_disturbs_the_engine(yard, tmp_path, task, model):
-    paths = [path for path in ROUTES[task] if "tokenize" not in path]
+    paths = [path for path in ROUTES[task] if path in FOR_ANY_MODEL and "tokenize" not in path]
     with launch_bridge(tmp_path, "--max-model-len=128", model=model, task=task) as engine:
         frontend = yard.frontend(yard.worker(engine.wait_ready()), task=task).wait_for_workers(timeout=300)
 
@@ -210,6 +235,20 @@ def test_no_request_to_pool_fails_with_a_500_or_disturbs_the_engine(yard, tmp_pa
             return reply.status_code, reply.json()["usage"]
 
         send_extremes(engine, frontend, paths, 200, ask)
+
+
+@pytest.mark.exhaustive
+def test_no_request_to_decide_fails_with_a_500_or_disturbs_the_engine(yard, tiny_model):
+    as_qwen = '--hf-overrides={"architectures": ["Qwen3ForCausalLM"]}'
+    engine = yard.enter_context(launch_tiny(yard.folder, tiny_model, as_qwen, "--load-format=dummy"))
+    frontend = yard.frontend(yard.worker(engine.wait_ready())).wait_for_workers()
+
+    def ask():
+        return frontend.client.post(DECISIONS[0], json=REQUESTS[DECISIONS[0]][2]).json()["usage"][
+            "output_tokens"
+        ]
+
+    send_extremes(engine, frontend, DECISIONS, 200, ask)
 
 
 @pytest.mark.exhaustive
@@ -227,4 +266,4 @@ def test_no_sampling_value_ends_the_model_runner_of_gpus(gpu_runner):
 
 
 def test_every_route_is_covered():
-    assert set(REQUESTS) == {NATIVE_GENERATE}.union(*ROUTES.values())
+    assert set(REQUESTS) | WITHOUT_FIELDS == {NATIVE_GENERATE}.union(*ROUTES.values())

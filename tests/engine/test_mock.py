@@ -143,7 +143,7 @@ def test_a_crash_ends_the_process_and_leaves_its_cause(start_mock):
     server = start_mock("--fault=crash after=3 message='CUDA out of memory.'")
     with connect(server) as connection, pytest.raises(grpc.RpcError):
         connection.start(request(PROMPT))
-        connection.read_all()
+        connection.read_until(lambda: False)
     assert connection.answers[0].tokens == MODEL.answer(PROMPT, 3)
     assert server.process.popen.wait(60) == 1
     assert explain(server.termination_log.read_text()) == (Reason.GPU_OUT_OF_MEMORY, "CUDA out of memory.")

@@ -3,18 +3,21 @@
 import base64
 import io
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 from json import dumps
 from select import select
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
 from grpc import StatusCode
 
 from tests.engine.calls import generate, request
+from tests.support.dialects import CHAT, DIALECTS, MESSAGES, RESPONSES, body_for, joined, without_chance
 from tests.support.frontends import Yard, events, streamed_text
 from tests.support.pools import ask, image_part, picture, pool_engines, said, total
 from tests.support.processes import eventually
@@ -204,3 +207,58 @@ def test_killing_the_encoder_and_the_prefill_worker_under_load_fails_no_request(
     assert [said(reply.result()) for reply in replies] == [said(ask(pools.alone, *c)) for c in contents]
     assert pools.all.metric("tokenyard_encodes_total", outcome="unavailable") > 0
     assert pools.all.metric("tokenyard_prefills_total", outcome="unavailable") > 0
+
+
+@pytest.mark.exhaustive
+def test_prefilled_streams_of_each_dialect_and_with_an_image_survive_a_killed_engine(pools, last_use, yard):
+    if not pools.workers.engine.process:
+        pytest.skip("these engines are kept between runs")
+    image = new_image()
+    words = " ".join(f"{next(_serials)}" for _ in range(60))
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": image["image_url"]["url"].partition(",")[2],
+    }
+    images = {
+        CHAT: image,
+        MESSAGES: {"type": "image", "source": source},
+        RESPONSES: {"type": "input_image", "image_url": image["image_url"]["url"]},
+    }
+    cases = [
+        (path, body_for(path, content, 150, stream=True, ignore_eos=True, min_tokens=150))
+        for path in DIALECTS
+        for content in (
+            path + words,
+            [images[path], {"type": "input_text" if path == RESPONSES else "text", "text": path}],
+        )
+    ]
+    successor = yard.worker(pools.aggregated.engine)
+    successor.kill()
+    frontend = yard.frontend(
+        pools.workers, pools.prefill, pools.encode, successor, multimodal=True, wait_for_worker=300
+    )
+    frontend.wait_for_workers(3)
+    begun = Barrier(len(cases) + 1)
+
+    def answer(client, path, body, barrier=None):
+        with client.stream("POST", path, json=body) as reply:
+            pieces = reply.iter_bytes()
+            content = b""
+            while barrier and content.count(b"delta") < 8:
+                content += next(pieces)
+            if barrier:
+                barrier.wait(300)
+            events = without_chance(joined(content + b"".join(pieces)))
+        # A worker that was sent its blocks counts them as cached.
+        return re.sub(r"'cache\w+': \d+", "", str(events))
+
+    with ThreadPoolExecutor(len(cases)) as threads:
+        disturbed = [threads.submit(answer, frontend.client, *case, begun) for case in cases]
+        begun.wait(300)
+        pools.workers.engine.kill()
+        yard.worker(pools.aggregated.engine, link_port=successor.options.link_port)
+        unbroken = list(threads.map(lambda case: answer(pools.alone.client, *case), cases))
+    assert [each.result() for each in disturbed] == unbroken
+    assert frontend.metric("tokenyard_prefills_total", outcome="transferred") == len(cases)
+    assert frontend.metric("tokenyard_failovers_total") >= len(cases)

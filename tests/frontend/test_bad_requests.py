@@ -26,7 +26,7 @@ def replayed(arguments):
         (CHAT, {}, 400, "messages"),
         (CHAT, {"messages": [{"content": "x"}]}, 400, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "messages"),
-        (CHAT, {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, 400, "tool_choice"),
+        (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"messages": HELLO, "model": "other"}, 404, "model"),
         (CHAT, {"messages": HELLO, "model": ["m"]}, 400, "model"),
         (
@@ -49,6 +49,7 @@ def replayed(arguments):
         (TEXT, {"prompt": "x", "stop": list("abcde")}, 400, "stop"),
         (TEXT, {"prompt": ["x", "y"], "n": 1000}, 400, "n"),
         (TEXT, {"prompt": "x", "priority": 2**31}, 400, "priority"),
+        (TEXT, {"prompt": "x", "min_tokens": 2**32}, 400, "min_tokens"),
         (
             TEXT,
             {"prompt": "x", "kv_transfer_params": {"remote_host": "localhost"}},

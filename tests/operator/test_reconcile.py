@@ -222,9 +222,9 @@ def test_an_admission_webhook_that_is_down_is_named_and_outlasted(kube, kubectl)
 
 
 def test_a_capability_that_the_engine_lacks_is_named(kube):
-    kube.create(resource(capabilities={"toolParser": "hermes"}))
+    kube.create(resource(task="rerank"))
     message = kube.wait("chat", "CapabilitiesMet", "CapabilityMissing", "False")["message"]
-    assert "capabilities.toolParser is hermes" in message
+    assert "task is rerank" in message
     assert kube.conditions("chat")["Stalled"]["status"] == "True"
 
 

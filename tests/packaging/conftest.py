@@ -1,13 +1,10 @@
 import base64
 import secrets
-import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-
-from tests.support.cluster import ROOT, run
 
 
 class PrivateIndex(ThreadingHTTPServer):
@@ -38,14 +35,6 @@ class GuardedFiles(SimpleHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@pytest.fixture(scope="session")
-def vllm_sdist(tmp_path_factory):
-    version = run(sys.executable, ROOT / "scripts/project.py", "vllm").stdout.strip()
-    path = tmp_path_factory.mktemp("packages") / f"vllm-{version}.tar.gz"
-    run(sys.executable, ROOT / "scripts/vllm_sdist.py", path)
-    return path
 
 
 @pytest.fixture(scope="module")

@@ -19,15 +19,17 @@ def project(*question):
 
 @pytest.fixture(scope="module")
 def base(image_tools, tmp_path_factory):
-    """The light image less one dependency, to keep the builds short. It claims to hold vLLM."""
+    """The light image less one dependency, to keep the builds short. It claims what only engines need."""
     (version,) = project("vllm")
+    claimed = " ".join(f"{name}-99" for name in ("av", "nixl", "runai_model_streamer", "soundfile", "soxr"))
     light = run(SCRIPTS / "build.sh", "operator").stdout.strip()
     dockerfile = f"""
         FROM {light}
         USER 0
         RUN python3 -m pip uninstall -qy tokenyard {REMOVED} && rm -r /opt/tokenyard \\
-            && cd /usr/local/lib/python3*/site-packages && mkdir vllm-{version}.dist-info \\
-            && printf 'Name: vllm\\nVersion: {version}\\n' >vllm-{version}.dist-info/METADATA
+            && cd /usr/local/lib/python3*/site-packages \\
+            && for each in vllm-{version} {claimed}; do mkdir $each.dist-info \\
+            && printf 'Name: %s\\nVersion: %s\\n' ${{each%-*}} ${{each#*-}} >$each.dist-info/METADATA; done
     """
     image = buildah(
         "build", "-q", "-f", "-", tmp_path_factory.mktemp("empty"), input=dockerfile

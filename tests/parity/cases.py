@@ -226,6 +226,13 @@ OTHERS = [
     ("/v1/responses", {"model": "m", "input": "Hi", "temperature": 0, "max_output_tokens": 4}),
     ("/v1/messages", {"model": "m", "messages": [USER], "temperature": 0, "max_tokens": 4}),
     ("/v1/messages", {"model": "m", "messages": [USER]}),
+    ("/v1/chat/completions/batch", {"messages": [[USER]] * 2, "temperature": 0, "max_tokens": 3}),
+    (
+        "/generative_scoring",
+        {"query": "Paris is in", "items": [" France", " Peru"], "label_token_ids": [30, 28]},
+    ),
+    ("/invocations", {"messages": [USER], "temperature": 0, "max_tokens": 3}),
+    ("/invocations", {"prompt": "Paris is", "temperature": 0, "max_tokens": 3}),
     ("/v1/messages", {"model": "other", "messages": [USER], "max_tokens": 4}),
     (
         _NATIVE,

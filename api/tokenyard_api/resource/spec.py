@@ -251,9 +251,9 @@ class Capabilities(Model):
     multimodal: bool = False
     """Accept images in a chat. An `encode` pool switches this on."""
     tool_parser: Word | None = None
-    """One of vLLM's tool-call parsers, such as `hermes`."""
+    """`auto`, which is the default, `none`, or one of vLLM's tool-call parsers, such as `hermes`."""
     reasoning_parser: Word | None = None
-    """One of vLLM's reasoning parsers, such as `qwen3`."""
+    """The same for the reasoning parser, such as `qwen3`."""
 
 
 class Cache(Model):

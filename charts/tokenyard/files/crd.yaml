@@ -88,6 +88,7 @@ spec:
                 - embed
                 - rerank
                 - classify
+                - transcribe
                 type: string
               paused:
                 default: false
@@ -912,12 +913,13 @@ spec:
                     maxLength: 1024
                     pattern: ^[^\x00-\x20]+$
                     type: string
-                    description: One of vLLM's tool-call parsers, such as `hermes`.
+                    description: '`auto`, which is the default, `none`, or one of vLLM''s tool-call parsers, such
+                      as `hermes`.'
                   reasoningParser:
                     maxLength: 1024
                     pattern: ^[^\x00-\x20]+$
                     type: string
-                    description: One of vLLM's reasoning parsers, such as `qwen3`.
+                    description: The same for the reasoning parser, such as `qwen3`.
                 type: object
                 default: {}
                 description: What to switch on. `status.capabilities` shows what the engines really have.
@@ -1029,20 +1031,24 @@ spec:
               rule: '!(self.capabilities.lora) || self.engine.server in [''bridge'']'
             - message: capabilities.multimodal or encode needs engine.server bridge or mock
               rule: '!(self.capabilities.multimodal || has(self.encode)) || self.engine.server in [''bridge'', ''mock'']'
-            - message: capabilities.toolParser needs engine.server bridge or mock
-              rule: '!(has(self.capabilities.toolParser)) || self.engine.server in [''bridge'', ''mock'']'
-            - message: capabilities.reasoningParser needs engine.server bridge or mock
-              rule: '!(has(self.capabilities.reasoningParser)) || self.engine.server in [''bridge'', ''mock'']'
+            - message: capabilities.toolParser other than auto or none needs engine.server bridge or mock
+              rule: '!(has(self.capabilities.toolParser) && !(self.capabilities.toolParser in [''auto'', ''none'']))
+                || self.engine.server in [''bridge'', ''mock'']'
+            - message: capabilities.reasoningParser other than auto or none needs engine.server bridge or mock
+              rule: '!(has(self.capabilities.reasoningParser) && !(self.capabilities.reasoningParser in [''auto'',
+                ''none''])) || self.engine.server in [''bridge'', ''mock'']'
             - message: capabilities.nativeGenerate needs task generate
               rule: '!(self.capabilities.nativeGenerate) || self.task == ''generate'''
             - message: capabilities.lora needs task generate
               rule: '!(self.capabilities.lora) || self.task == ''generate'''
             - message: capabilities.multimodal or encode needs task generate
               rule: '!(self.capabilities.multimodal || has(self.encode)) || self.task == ''generate'''
-            - message: capabilities.toolParser needs task generate
-              rule: '!(has(self.capabilities.toolParser)) || self.task == ''generate'''
-            - message: capabilities.reasoningParser needs task generate
-              rule: '!(has(self.capabilities.reasoningParser)) || self.task == ''generate'''
+            - message: capabilities.toolParser other than auto or none needs task generate
+              rule: '!(has(self.capabilities.toolParser) && !(self.capabilities.toolParser in [''auto'', ''none'']))
+                || self.task == ''generate'''
+            - message: capabilities.reasoningParser other than auto or none needs task generate
+              rule: '!(has(self.capabilities.reasoningParser) && !(self.capabilities.reasoningParser in [''auto'',
+                ''none''])) || self.task == ''generate'''
           status:
             properties:
               observedGeneration:

@@ -120,6 +120,9 @@ def _too_long(field: str | None, options: FrontendOptions) -> ApiError:
 def count_choices(body: dict[str, Any], options: FrontendOptions) -> int:
     prompt, sampling = body.get("prompt"), body.get("sampling_params")
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+    # A batch of chats.
+    if isinstance(chats := body.get("messages"), list) and chats and isinstance(chats[0], list):
+        prompts = len(chats)
     asked = [body.get("n"), sampling.get("n") if isinstance(sampling, dict) else None]
     choices = prompts * max(map(_as_count, asked))
     if choices > options.choices:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokenyard_api import forwarding
-from tokenyard_api.options import FrontendOptions
+from tokenyard_api.options import FrontendOptions, Task
 from tokenyard_api.stubs.link_pb2 import Capabilities
 from tokenyard_frontend.dialects import chat, completions, native
 from tokenyard_frontend.dialects.embeddings import inputs
@@ -47,6 +47,9 @@ class Endpoint(NamedTuple):
     errors: ErrorShape = OPENAI
     # Its name in OpenTelemetry's conventions, if they have one.
     operation: str | None = None
+    method: str = "POST"
+    # It raises for what neither the frontend nor vLLM's handler can do.
+    refuse_impossible: Callable[[Json], None] | None = None
 
 
 _SCORED = ("documents", "items", "text_2", "data_2")
@@ -88,6 +91,7 @@ _TABLE = (
         FastPath(responses.ResponsesRequest, responses.engine_only, ResponsesReply),
         streams=True,
         errors=RESPONSES,
+        refuse_impossible=responses.refuse_impossible,
         operation="chat",
     ),
     Endpoint(
@@ -96,9 +100,19 @@ _TABLE = (
         FastPath(messages.MessagesRequest, messages.engine_only, MessagesReply),
         streams=True,
         errors=ANTHROPIC,
+        refuse_impossible=messages.refuse_impossible,
         operation="chat",
     ),
     Endpoint("/v1/messages/count_tokens", ("messages",), errors=ANTHROPIC),
+    Endpoint(
+        "/v1/chat/completions/batch", ("messages",), token_fields=("allowed_token_ids",), operation="chat"
+    ),
+    Endpoint("/generative_scoring", ("items",), token_fields=("query", "items")),
+    *(Endpoint(path, ("questions",)) for path in forwarding.DECISIONS),
+    *(Endpoint(path, (), streams=True) for path in forwarding.SPEECH),
+    Endpoint(forwarding.INVOCATIONS, (), token_fields=("prompt", "allowed_token_ids", "input"), streams=True),
+    Endpoint("/v2/embed", ("texts", "inputs")),
+    Endpoint("/pooling", ("input", "messages", "data"), token_fields=("input",)),
     Endpoint("/classify", ("input", "messages"), token_fields=("input",)),
     Endpoint("/rerank", ("documents",)),
     Endpoint("/v1/rerank", ("documents",)),
@@ -107,8 +121,18 @@ _TABLE = (
     Endpoint("/v1/score", _SCORED),
     Endpoint("/tokenize", ("prompt", "messages")),
     Endpoint("/detokenize", ("tokens",), token_fields=("tokens",)),
+    Endpoint(forwarding.TOKENIZER_INFO, (), method="GET"),
 )
 ENDPOINTS = {endpoint.path: endpoint for endpoint in _TABLE}
+
+
+def invoked(task: Task, body: Json) -> str:
+    """SageMaker has one route for everything. This is the one that a body is meant for."""
+    if task == "generate":
+        return "/v1/completions" if "prompt" in body and "messages" not in body else "/v1/chat/completions"
+    if task == "rerank":
+        return "/rerank" if "query" in body else "/score"
+    return forwarding.ROUTES[task][0]
 
 
 def served_paths(options: FrontendOptions) -> list[str]:

@@ -44,7 +44,9 @@ def _responses_event(error: ApiError, number: int) -> bytes:
 
 def _anthropic_body(error: ApiError) -> Json:
     kind = _ANTHROPIC_TYPES.get(error.status, _ANTHROPIC_TYPES[500 if error.status >= 500 else 400])
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    # At this code, Anthropic's clients go on without a thread.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": error.message, **details}}
 
 
 def _anthropic_event(error: ApiError, _: int) -> bytes:

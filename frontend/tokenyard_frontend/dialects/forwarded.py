@@ -12,6 +12,7 @@ from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
 from tokenyard_frontend.dialects import sizes
 from tokenyard_frontend.dialects.errors import read_error
 from tokenyard_frontend.dialects.replies import Body, Events
+from tokenyard_frontend.execution import stored
 from tokenyard_frontend.execution.forward import Forward
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request, Usage
@@ -59,12 +60,17 @@ class ForwardedReply:
         prompt_tokens = min(len(request.raw) // _BYTES_PER_TOKEN, model.max_length)
         sizes.check(request, model, prompt_tokens * sizes.choices_for_each_prompt(request))
         self._request = request
+        if request.route == forwarding.RESPONSES and model.settings.stores_responses:
+            # With an id of its own choice, a client could replace another's response.
+            request.body["request_id"] = stored.new_id(request.caller)
         self._events = events
         self.work = [Forward(request, _message_for(request), self)]
         self.begin("")
 
     def begin(self, adapter: str) -> None:
         self._adapter = adapter
+        if self._events.begun:
+            return
         self._status = 0
         self._content_type = ""
         self._error: ApiError | None = None
@@ -83,7 +89,7 @@ class ForwardedReply:
             self._held.append(reply.body)
         self.usage.prompt = reply.prompt_tokens or self.usage.prompt
         self.usage.cached = reply.cached_tokens or self.usage.cached
-        self.usage.output = reply.output_tokens or self.usage.output
+        self.usage.output = max(reply.output_tokens, self.usage.output)
         return self._events.begun
 
     def finish(self) -> Body:
@@ -112,7 +118,7 @@ class ForwardedReply:
             events = held
             self._held = []
         self._events.send(self._for_client(events))
-        if self._request.route == "/v1/responses" and (numbers := _EVENT_NUMBER.findall(events)):
+        if self._request.route == forwarding.RESPONSES and (numbers := _EVENT_NUMBER.findall(events)):
             self._events.next_number = int(numbers[-1]) + 1
         if b'"usage":{' in events or b'"usage": {' in events:
             for data in _data(events):
@@ -126,6 +132,8 @@ class ForwardedReply:
 
 
 def _message_for(request: Request) -> HttpRequest:
+    if request.route == forwarding.TOKENIZER_INFO:
+        return HttpRequest(method="GET", path=request.route)
     headers = {**request.headers, "content-type": "application/json"}
     fields = request.body
     if request.traceparent:
@@ -139,9 +147,10 @@ def _message_for(request: Request) -> HttpRequest:
             fields["priority"] = request.priority
     # Never the client's own bytes: vLLM gets exactly what was checked, with the images and the salt in it.
     body = msgspec.json.encode(fields)
-    if len(body) > MAX_MESSAGE_BYTES * 63 // 64:
+    audio = request.raw if request.route in forwarding.SPEECH else b""
+    if len(body) + len(audio) > MAX_MESSAGE_BYTES * 63 // 64:
         raise ApiError(413, "The request is too large to send to a worker.")
-    return HttpRequest(method="POST", path=request.route, headers=headers, body=body)
+    return HttpRequest(method="POST", path=request.route, headers=headers, body=body, file=audio)
 
 
 def _data(events: bytes) -> list[bytes]:

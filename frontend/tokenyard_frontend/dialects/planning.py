@@ -4,6 +4,7 @@ from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.stubs.link_pb2 import Capabilities
 from tokenyard_frontend.admission import cpu
+from tokenyard_frontend.dialects.chat import no_tool_parser
 from tokenyard_frontend.dialects.endpoints import ENDPOINTS, FastPath
 from tokenyard_frontend.dialects.forwarded import ForwardedReply
 from tokenyard_frontend.dialects.replies import Events, Reply
@@ -16,7 +17,7 @@ from tokenyard_frontend.request import Request
 def check(request: Request) -> None:
     """Refuses what is wrong whatever the model is."""
     endpoint = ENDPOINTS[request.route]
-    if all(request.body.get(field) is None for field in endpoint.required):
+    if endpoint.required and all(request.body.get(field) is None for field in endpoint.required):
         raise ApiError(400, f"`{endpoint.required[0]}` is required.", endpoint.required[0])
     if endpoint.fast_path and not endpoint.fast_path.engine_only(request.body):
         convert(request.body, endpoint.fast_path.schema)
@@ -36,9 +37,17 @@ def _plan(request: Request, model: Model, capabilities: Capabilities, events: Ev
     if not capabilities.forward:
         problem = f"{way.what} needs vLLM's own handlers, which only `engine.server: bridge` has."
         raise ApiError(501, problem, way.field)
+    if _wants_tool_calls(request) and not capabilities.tool_parser:
+        raise no_tool_parser()
     if request.priority and not capabilities.priority:
         raise ApiError(400, "`priority` needs --scheduling-policy priority.", "priority")
     return ForwardedReply(request, events, model)
+
+
+def _wants_tool_calls(request: Request) -> bool:
+    body = request.body
+    chats = ENDPOINTS[request.route].operation == "chat"
+    return chats and bool(body.get("tools")) and body.get("tool_choice") not in ("none", {"type": "none"})
 
 
 def _choose(request: Request, model: Model, capabilities: Capabilities) -> FastPath | EngineOnly:

@@ -130,7 +130,7 @@ class TextRequest(GenerationRequest, kw_only=True):
     """What chats and completions share."""
 
     max_tokens: int | None = None
-    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    min_tokens: Annotated[int, Meta(ge=0, le=INT32_MAX)] = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None

@@ -1,18 +1,21 @@
 """Forwarding a request to vLLM's own handlers on a worker, by way of the encode and prefill pools.
 
-Those handlers cannot continue an answer. So it starts again on another worker until the client has seen
-part of it, and after that it cannot move.
+Until the client has seen part of the answer, it starts again on another worker. After that, a stream
+continues there from the notes that came with its pieces (`bridge/replay.py` in the worker).
 """
 
+import time
 from contextlib import aclosing
 from functools import cached_property
+from secrets import token_bytes
 from typing import Protocol
 
 import msgspec
 from grpc import StatusCode
 
+from tokenyard_api import forwarding
 from tokenyard_api.errors import WorkerError
-from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
+from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest, Replay
 from tokenyard_frontend import metrics
 from tokenyard_frontend.execution import prefill
 from tokenyard_frontend.execution.encode import CHAT, NOT_ENCODED, Encoded, encode
@@ -36,7 +39,7 @@ _LIMITS = {
 _PROMPT = ("tools", "system", "instructions", "messages", "input", "prompt")
 _ONLY_FOR_THE_ANSWER = {"max_completion_tokens", "min_tokens", "stop", "stream", "stream_options"}
 # Several sequences cannot share one transfer, and only the engine that computes a prompt can score it.
-_NOT_FOR_ONE_TRANSFER = ("use_beam_search", "background", "echo")
+_NOT_FOR_ONE_TRANSFER = ("use_beam_search", "previous_response_id", "echo")
 
 
 class ForwardSink(Protocol):
@@ -45,7 +48,7 @@ class ForwardSink(Protocol):
     usage: Usage
 
     def begin(self, adapter: str, /) -> None:
-        """An attempt begins, and voids the one before. `adapter` is its engine's name for the adapter."""
+        """An attempt begins, and voids what the client has not seen. `adapter` is the engine's name."""
 
     def take(self, reply: HttpReply, /) -> bool:
         """Returns whether the client has now seen part of the answer."""
@@ -62,15 +65,20 @@ class Forward:
         # Of the present attempt, once the handler has answered.
         self._status = 0
         self.done = False
+        # Whether the client has seen part of the answer.
+        self._seen = False
+        self._notes = bytearray()
+        # A stored response is on one worker only.
+        streams = request.body.get("stream") is True and not request.body.get("previous_response_id")
+        # The seed is secret, because ids come from it.
+        self._replay = Replay(seed=token_bytes(16), started=time.time()) if streams else None
 
     @property
     def usage(self) -> Usage:
         return self._sink.usage
 
     def ticket(self, requirement: Requirement, order: Order, fleet: Fleet) -> Ticket:
-        return Ticket(
-            Requirement(requirement.fingerprint, requirement.features | {"forward"}), order, self._hits
-        )
+        return Ticket(requirement._replace(features=requirement.features | {"forward"}), order, self._hits)
 
     async def run(self, lease: Lease, fleet: Fleet) -> None:
         """After a failed transfer the images are encoded again, and after a second the worker gets them."""
@@ -79,9 +87,11 @@ class Forward:
         capabilities = worker.state.capabilities
         has_images = bool(request.images) and all(image.url for image in request.images)
         encodes = has_images and bool(capabilities.encoder_transfer) and request.route == CHAT
-        encodes = encodes and not lease.alone
+        encodes = encodes and not (lease.alone or self._seen)
         prefills = False
-        if capabilities.kv_transfer and request.route in _LIMITS:
+        if self._seen:
+            lease.mobility = Mobility.CONTINUES
+        elif capabilities.kv_transfer and request.route in _LIMITS:
             possible = _one_transfer_serves(request.body)
             prefills = prefill.is_worthwhile(fleet, lease, self._prompt.tokens, self._hits, possible)
         for with_encoders, with_prefill in ((encodes, prefills), (encodes, False), (False, False)):
@@ -113,6 +123,8 @@ class Forward:
         request = self._request
         body = {field: value for field, value in request.body.items() if field not in _ONLY_FOR_THE_ANSWER}
         body[_LIMITS[request.route]] = 1
+        if request.route == forwarding.RESPONSES:
+            body["store"] = False
 
         async def compute(source: Lease) -> Json:
             message = self._message_for(source, body, encoded, prefill.FOR_REMOTE_DECODE)
@@ -123,13 +135,13 @@ class Forward:
 
     async def _decode_from(self, encoded: Encoded, blocks: prefill.Blocks[Json] | None, lease: Lease) -> bool:
         """Returns False if the encodings or the blocks did not arrive."""
-        self._status = 0
+        self._status = 200 if self._seen else 0
         lost = False
         try:
             params = blocks.params if blocks else None
             await self._relay(self._message_for(lease, self._request.body, encoded, params), lease)
         except WorkerError as error:
-            lost = error.code == StatusCode.DATA_LOSS and lease.mobility != Mobility.FIXED
+            lost = error.code == StatusCode.DATA_LOSS and not self._seen
             if not lost:
                 raise
             metrics.FAILOVERS.labels(error.code.name).inc()
@@ -151,14 +163,24 @@ class Forward:
     async def _relay(self, message: HttpRequest, lease: Lease) -> None:
         self._sink.begin(lease.adapter)
         message.progress = True
+        if not self._seen:
+            self._notes.clear()
+        if self._replay:
+            message.replay.CopyFrom(self._replay)
+            message.replay.notes = bytes(self._notes)
         lease.sent = True
+        can_continue = True
         async with aclosing(lease.worker.forward(message)) as replies:
             async for reply in replies:
                 self._status = reply.status or self._status
-                if self._sink.take(reply):
-                    lease.mobility = Mobility.FIXED
-                    lease.note_answer()
-                elif reply.output_tokens:
+                has_advanced = reply.output_tokens > self.usage.output
+                can_continue = can_continue and bool(reply.note or not reply.body)
+                self._request.memory.grow_in_lumps(2 * len(reply.note))
+                self._notes += reply.note
+                self._seen = self._sink.take(reply)
+                if self._seen:
+                    lease.mobility = Mobility.CONTINUES if can_continue else Mobility.FIXED
+                if has_advanced or (self._seen and reply.body):
                     lease.note_answer()
         if not self._status:
             raise WorkerError(StatusCode.OK, "The worker ended the call without a reply.")

@@ -18,7 +18,7 @@ from tokenyard_frontend.dialects.replies import EVENT_STREAM
 from tokenyard_frontend.memory import MemoryBudget, Reservation
 from tokenyard_frontend.pools.fleet import Fleet
 from tokenyard_frontend.serve import serve
-from tokenyard_frontend.server import documents
+from tokenyard_frontend.server import closed_routes, documents
 from tokenyard_frontend.server.call import NO_ROUTE, Call
 from tokenyard_frontend.server.events import EventStream
 from tokenyard_frontend.server.reading import read_request
@@ -104,8 +104,9 @@ class Api:
         if self._keys:
             call.caller = self._keys.caller(call.http.headers)
         if call.route == NO_ROUTE:
-            raise ApiError(404, f"There is no route {call.http.path[:200]!r}.")
-        method = "POST" if call.endpoint else "GET"
+            reason = closed_routes.reason_for(path.removeprefix(self._options.path_prefix)) or ""
+            raise ApiError(404, f"There is no route {call.http.path[:200]!r}. {reason}".rstrip())
+        method = call.endpoint.method if call.endpoint else "GET"
         if call.http.method != method:
             response = call.reply_error(ApiError(405, f"{call.route} takes {method}."))
             response.headers["Allow"] = method

@@ -41,19 +41,28 @@ async def read(request: web.BaseRequest, options: FrontendOptions, memory: Reser
     encoding = request.headers.get("Content-Encoding", "").lower()
     if encoding in ("br", "compress"):
         raise ApiError(415, f"The Content-Encoding `{encoding}` is not read. Use gzip, deflate or zstd.")
-    _check_size(request.content_length or 0, options)
-    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    accept(request, options)
     try:
         body = await _receive(request, options, memory)
     except TimeoutError:
-        problem = f"The body did not arrive within {options.body_timeout:g} seconds"
-        raise ApiError(408, f"{problem} (frontend.limits.bodyTimeout).") from None
+        raise too_slow(options) from None
     except (web.RequestPayloadError, ConnectionError):
         raise ApiError(400, "The body is cut short, or its chunks are malformed.") from None
     if encoding in ("gzip", "deflate", "zstd"):
         body = await _decompress(body, encoding, options, memory)
     return body.removeprefix(codecs.BOM_UTF8)
+
+
+def accept(request: web.BaseRequest, options: FrontendOptions) -> None:
+    """Refuses a body that is announced as too large, and asks for one that waits for that."""
+    _check_size(request.content_length or 0, options)
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+def too_slow(options: FrontendOptions) -> ApiError:
+    problem = f"The body did not arrive within {options.body_timeout:g} seconds"
+    return ApiError(408, f"{problem} (frontend.limits.bodyTimeout).")
 
 
 async def _receive(request: web.BaseRequest, options: FrontendOptions, memory: Reservation) -> bytes:
@@ -65,7 +74,7 @@ async def _receive(request: web.BaseRequest, options: FrontendOptions, memory: R
     body = io.BytesIO()
     async with asyncio.timeout(options.body_timeout):
         async for piece in request.content.iter_any():
-            await _append(body, piece, options, memory)
+            await append(body, piece, options, memory)
     return body.getvalue()
 
 
@@ -75,7 +84,7 @@ async def _decompress(packed: bytes, encoding: str, options: FrontendOptions, me
 
     async def append_next() -> bool:
         piece = await asyncio.get_running_loop().run_in_executor(_DECOMPRESSING, next, pieces, b"")
-        await _append(body, piece, options, memory)
+        await append(body, piece, options, memory)
         return bool(piece)
 
     try:
@@ -124,7 +133,7 @@ def _pieces(packed: bytes, encoding: str) -> Iterator[bytes]:
             yield piece
 
 
-async def _append(body: io.BytesIO, piece: bytes, options: FrontendOptions, memory: Reservation) -> None:
+async def append(body: io.BytesIO, piece: bytes, options: FrontendOptions, memory: Reservation) -> None:
     _check_size(body.tell() + len(piece), options)
     await memory.wait_to_grow(COPIES * len(piece))
     body.write(piece)

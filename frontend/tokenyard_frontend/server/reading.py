@@ -6,11 +6,11 @@ from tokenyard_api import forwarding
 from tokenyard_api.errors import ApiError
 from tokenyard_api.options import FrontendOptions
 from tokenyard_frontend.admission import cpu, isolation, limits
-from tokenyard_frontend.dialects.endpoints import Endpoint
+from tokenyard_frontend.dialects.endpoints import Endpoint, invoked
 from tokenyard_frontend.media import images
 from tokenyard_frontend.memory import Reservation
 from tokenyard_frontend.request import Request
-from tokenyard_frontend.server import bodies
+from tokenyard_frontend.server import bodies, forms
 from tokenyard_frontend.server.call import Call
 
 _HEADERS_FOR_WORKERS = ("anthropic-beta", "anthropic-version", "traceparent", "tracestate", "x-session-id")
@@ -24,10 +24,7 @@ _KEPT_COPIES = 2
 async def read_request(
     call: Call, endpoint: Endpoint, options: FrontendOptions, memory: Reservation, pacer: cpu.Pacer
 ) -> Request:
-    raw = await bodies.read(call.http, options, memory)
-    memory.temporary = (bodies.COPIES - _KEPT_COPIES) * len(raw)
-    await pacer.wait_for_turn(len(raw))
-    body = await cpu.run(len(raw), lambda: _parse(raw, endpoint, options, memory))
+    raw, body = await _read_body(call, endpoint, options, memory, pacer)
     choices = limits.count_choices(body, options)
     memory.grow(choices * _CHOICE_BYTES)
     if options.api_keys and not options.share_cache:
@@ -36,7 +33,7 @@ async def read_request(
     return Request(
         id=call.id,
         named=call.named,
-        route=endpoint.path,
+        route=invoked(options.task, body) if endpoint.path == forwarding.INVOCATIONS else endpoint.path,
         caller=call.caller,
         headers={
             name: value for name in _HEADERS_FOR_WORKERS if name in given and (value := call.header(name))
@@ -51,11 +48,28 @@ async def read_request(
     )
 
 
+async def _read_body(
+    call: Call, endpoint: Endpoint, options: FrontendOptions, memory: Reservation, pacer: cpu.Pacer
+) -> tuple[bytes, dict[str, Any]]:
+    if endpoint.method == "GET":
+        return b"", {}
+    if endpoint.path in forwarding.SPEECH:
+        form = await forms.read(call.http, options, memory)
+        forwarding.guard_steering(form.fields)
+        return form
+    raw = await bodies.read(call.http, options, memory)
+    memory.temporary = (bodies.COPIES - _KEPT_COPIES) * len(raw)
+    await pacer.wait_for_turn(len(raw))
+    return raw, await cpu.run(len(raw), lambda: _parse(raw, endpoint, options, memory))
+
+
 def _parse(raw: bytes, endpoint: Endpoint, options: FrontendOptions, memory: Reservation) -> dict[str, Any]:
     body = limits.parse(raw, endpoint.token_fields, options, memory)
     if not isinstance(body.get("model"), str | None):
         raise ApiError(400, "`model` must be a string.", "model")
     forwarding.guard(body, options.multimodal, urls=True)
+    if endpoint.refuse_impossible:
+        endpoint.refuse_impossible(body)
     return body
 
 

@@ -39,7 +39,7 @@ def capabilities_met(resource: InferenceDeployment, pools: list[Rollout], observ
             # Who tokenizes is up to the frontends, which change after the workers.
             return Finding.of(replace(trouble, stalls=lacking.advertised_as != "tokenizer"))
     if why := next((view.tokenizer_fallback for view in views if view.tokenizer_fallback), None):
-        cost = "Requests go through vLLM's own handlers, which is slower, and their streams cannot move."
+        cost = "Requests go through vLLM's own handlers, which is slower."
         return Finding("True", "TokenizerFallback", f"The engine tokenizes: {why.rstrip('.')}. {cost}")
     return Finding("True", "Advertised", "The workers have everything that was asked for.")
 
@@ -50,8 +50,6 @@ def common(advertised: list[reports.Capabilities]) -> Advertised | None:
         return None
     first, *others = map(msgspec.structs.asdict, advertised)
     agreed = {k: v if all(other[k] == v for other in others) else type(v)() for k, v in first.items()}
-    # Only the frontend's own token ids can be taken to another worker.
-    agreed["resume"] = agreed["resume"] and agreed["tokenizer"] == "frontend"
     return Advertised.model_validate(agreed)
 
 

@@ -58,6 +58,8 @@ class VllmEngine:
 
     async def submit(self, job: Job, sink: Sink) -> None:
         self._require_life()
+        if self.capabilities.tasks == ["transcribe"]:
+            raise unsupported("This model takes only audio.")
         if job.request.media or job.request.media_io_kwargs.fields:
             raise unsupported(
                 "`media` and `media_io_kwargs` are not served. Send images in a chat request.", "media"

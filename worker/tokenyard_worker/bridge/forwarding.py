@@ -1,13 +1,26 @@
 """What of a `Forward` call may reach vLLM's own handlers."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from urllib3 import encode_multipart_formdata
 
 from tokenyard_api.errors import ApiError
-from tokenyard_api.forwarding import METRICS, NATIVE_GENERATE, ROUTES, guard
-from tokenyard_api.stubs.link_pb2 import Capabilities, HttpRequest
+from tokenyard_api.forwarding import (
+    METRICS,
+    NATIVE_GENERATE,
+    RESPONSES,
+    ROUTES,
+    SPEECH,
+    TOKENIZER_INFO,
+    guard,
+)
+from tokenyard_api.stubs.link_pb2 import Capabilities, HttpRequest, Replay
+from tokenyard_worker.bridge.replay import cannot_continue
+
+_READABLE = re.compile(rf"{METRICS}|{TOKENIZER_INFO}|{RESPONSES}/resp_\w+")
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,7 @@ class Admitted:
     transfers: bool = False
     # Whether its tokens are reported as they grow.
     progress: bool = False
+    replay: Replay | None = None
 
     @property
     def salt(self) -> str | None:
@@ -35,8 +49,9 @@ async def admit(request: HttpRequest, capabilities: Capabilities, embeddings: bo
 
     `embeddings` is the user's own --enable-mm-embeds. vLLM sets that itself once it has a connector.
     """
-    if (request.method, request.path) == ("GET", METRICS):
-        return Admitted("GET", METRICS, dict(request.headers), b"", {})
+    headers = dict(request.headers)
+    if request.method == "GET" and _READABLE.fullmatch(request.path):
+        return Admitted("GET", request.path, headers, b"", {})
     _check_route(request, capabilities)
     body = request.body
     parsed = _parse(body)
@@ -48,9 +63,21 @@ async def admit(request: HttpRequest, capabilities: Capabilities, embeddings: bo
     if transfer:
         parsed |= transfer
         body = msgspec.json.encode(parsed)
-    return Admitted(
-        "POST", request.path, dict(request.headers), body, parsed, bool(transfer), request.progress
+    if request.path in SPEECH:
+        body, headers["content-type"] = _form(parsed, request.file)
+    replay = request.replay if request.HasField("replay") else None
+    if replay and replay.notes and not capabilities.resume:
+        raise cannot_continue("its engine has a scheduler of its own.")
+    return Admitted("POST", request.path, headers, body, parsed, bool(transfer), request.progress, replay)
+
+
+def _form(fields: dict[str, Any], audio: bytes) -> tuple[bytes, str]:
+    """The body and its content type."""
+    values = (
+        (name, each) for name, value in fields.items() for each in (value if type(value) is list else [value])
     )
+    texts = [(name, each if isinstance(each, str) else msgspec.json.encode(each)) for name, each in values]
+    return encode_multipart_formdata([*texts, ("file", ("audio", audio))])
 
 
 def _check_route(request: HttpRequest, capabilities: Capabilities) -> None:

@@ -41,8 +41,6 @@ def check(engine: Engine, job: Job) -> None:
     check_vocabulary(engine, response.output_candidates.token_ids.ids, "logprob_token_ids")
     if "" in stopping.stop_strings:
         raise invalid("stop cannot contain an empty string.", "stop")
-    if job.chat_request:
-        raise unsupported("The mock has no tool or reasoning parser.")
     if constraint := constraint_of(request):
         try:
             json.loads(constraint.get("json", "{}"))

@@ -10,7 +10,7 @@ import msgspec
 
 from tokenyard_api.errors import ApiError
 from tokenyard_api.forwarding import METRICS
-from tokenyard_api.options import MockOptions
+from tokenyard_api.options import AUTO, NONE, MockOptions
 from tokenyard_api.stubs import PROTO_VERSION, VLLM_VERSION
 from tokenyard_api.stubs.control_pb2 import ParallelismInfo, ServerInfo
 from tokenyard_api.stubs.link_pb2 import (
@@ -21,6 +21,7 @@ from tokenyard_api.stubs.link_pb2 import (
     HttpRequest,
     ModelCard,
 )
+from tokenyard_worker.mock.agent import Script
 from tokenyard_worker.mock.checks import check
 from tokenyard_worker.mock.embedding import embed
 from tokenyard_worker.mock.model import Model
@@ -40,6 +41,11 @@ class Tokenize(msgspec.Struct):
     prompt: str
 
 
+def _parser(asked: str, found: str) -> str:
+    """The mock takes any name, and always speaks its own format."""
+    return {AUTO: found, NONE: ""}.get(asked, asked)
+
+
 class MockEngine:
     def __init__(self, options: MockOptions, settings: Settings) -> None:
         self._settings, self._model, self._scheduler = settings, Model(options.model), Scheduler(settings)
@@ -51,6 +57,8 @@ class MockEngine:
             embed_input=input_form(options),
             multimodal=options.multimodal,
             encoder_transfer="mock" if options.multimodal else "",
+            tool_parser=_parser(options.tool_parser, "mock") if options.task == "generate" else "",
+            reasoning_parser=_parser(options.reasoning_parser, ""),
             resume=True,
             forward=True,
             priority=True,
@@ -67,7 +75,7 @@ class MockEngine:
             content_format="string",
             template_variables=msgspec.json.encode(self._model.variables),
             sampling_defaults=b"{}",
-            server_settings=b"{}",
+            server_settings=msgspec.json.encode({"cache_block_size": settings.block_size}),
         )
         self.card.fingerprint = fingerprint(self.card, self.commit)
         alone = {field.name: 1 for field in ParallelismInfo.DESCRIPTOR.fields} | {"data_parallel_rank": 0}
@@ -115,9 +123,11 @@ class MockEngine:
             marked = None if job.sent else Fault.marked_in(self._model.decode(job.prompt))
         except (ValueError, msgspec.ValidationError) as error:
             raise invalid(f"The prompt's [mock: ...] marker is wrong: {error}", "prompt") from None
-        sequence = Sequence(
-            job, sink, self._model, self._settings.answer_tokens, marked or self._settings.fault
+        script = (
+            Script(job, self._model, bool(self.capabilities.reasoning_parser)) if job.chat_request else None
         )
+        fault = marked or self._settings.fault
+        sequence = Sequence(job, sink, self._model, self._settings.answer_tokens, fault, script)
         play_role(sequence, self._settings, self.server_info.instance_id)
         self._scheduler.add(sequence)
 

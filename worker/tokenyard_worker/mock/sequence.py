@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from tokenyard_api.stubs import inference_pb2 as pb
+from tokenyard_worker.mock.agent import Script
 from tokenyard_worker.mock.model import Model
 from tokenyard_worker.mock.settings import Fault
 from tokenyard_worker.server.engine import Job, Sink
@@ -57,7 +58,15 @@ class Text:
 
 
 class Sequence:
-    def __init__(self, job: Job, sink: Sink, model: Model, answer_tokens: int, fault: Fault | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        sink: Sink,
+        model: Model,
+        answer_tokens: int,
+        fault: Fault | None,
+        script: Script | None,
+    ) -> None:
         self.job, self.sink, self.fault = job, sink, fault
         self.output = list(job.sent)
         # The prompt tokens that are still to be computed, and those that never had to be.
@@ -69,8 +78,15 @@ class Sequence:
         sampling, stopping = job.request.sampling, job.request.stopping
         length = None if stopping.ignore_eos else max(answer_tokens, stopping.min_new_tokens)
         speech = model.speak(job.prompt, sampling.seed if sampling.HasField("seed") else None, length)
-        self._speech = itertools.islice(speech, len(job.sent), None)
-        self._text = Text(model, job.request) if job.wants_text or stopping.stop_strings else None
+        self._speech = itertools.islice(script.speech(speech) if script else speech, len(job.sent), None)
+        self._script = script
+        self._thought_tokens = len(script.thought) if script else 0
+        self._text = Text(model, job.request) if job.wants_text or stopping.stop_strings or script else None
+        if self._text and script:
+            for token in job.sent[self._thought_tokens :]:
+                self._text.add(token, may_stop=False)
+            if not job.final_only:
+                self._text.take(last=False)
 
     @property
     def generated(self) -> int:
@@ -88,7 +104,7 @@ class Sequence:
             for token in self.output[self._reported :]:
                 self.sink.token(token)
             self._reported = len(self.output)
-        elif not self.job.final_only and (
+        elif (self.job.progress or not self.job.final_only) and (
             self._reported == len(self.job.sent)
             or len(self.output) - self._reported >= self.job.request.stream_interval
         ):
@@ -132,6 +148,7 @@ class Sequence:
             finish = pb.FinishInfo(finish_reason=pb.FinishInfo.STOP, stop_token_id=token)
         if (
             self._text
+            and len(self.output) > self._thought_tokens
             and (not finish or stopping.include_stop_strings)
             and (stop := self._text.add(token, may_stop))
         ):
@@ -142,7 +159,12 @@ class Sequence:
 
     def _respond(self, finish: pb.FinishInfo | None) -> None:
         options, tokens = self.job.request.response, self.output[self._reported :]
-        text = self._text.take(last=finish is not None) if self._text else ""
+        # A whole answer is parsed at its end.
+        reports_text = finish is not None or not self.job.final_only
+        text = self._text.take(last=finish is not None) if self._text and reports_text else ""
+        parsed = b""
+        if self._script and reports_text:
+            parsed = self._script.parsed(self.output, len(tokens), text, finish, self.job.final_only)
         scores = self._scores(tokens, options.output_candidates) if options.output_logprobs else {}
         output = pb.SequenceOutput(token_ids=tokens, num_tokens=len(tokens), finish_info=finish, **scores)
         output.text = text if self.job.wants_text else ""
@@ -152,7 +174,7 @@ class Sequence:
             prompt = pb.PromptInfo(logprobs=[0], ranks=[0], candidate_tokens=[pb.CandidateTokenInfo()])
             prompt.MergeFrom(pb.PromptInfo(**self._scores([*self.job.prompt[1:]], options.prompt_candidates)))
         self._reported = len(self.output)
-        self.sink.respond(pb.GenerateResponse(prompt_info=prompt, outputs=output))
+        self.sink.respond(pb.GenerateResponse(prompt_info=prompt, outputs=output), parsed)
 
     def _scores(self, tokens: list[int], wanted: pb.CandidateTokens) -> dict[str, Any]:
         """A token is always the likeliest, and the ids that follow it come next."""

@@ -1,11 +1,14 @@
 """Questions to an engine that shows no progress."""
 
 import asyncio
+import io
+import wave
 from contextlib import aclosing, closing
 
 import msgspec
 
 from tokenyard_api.errors import WorkerError
+from tokenyard_api.forwarding import SPEECH
 from tokenyard_api.stubs.inference_pb2 import GenerateRequest, StoppingCriteria, TokenIds
 from tokenyard_api.stubs.link_pb2 import (
     Capabilities,
@@ -41,7 +44,11 @@ async def serves(engine: EngineServer, capabilities: Capabilities) -> bool:
     try:
         if given := _EMBED_INPUTS.get(capabilities.embed_input):
             return await _embeds(engine, given)
-        return await (_pools(engine, *_POOLING[task]) if task in _POOLING else _generates(engine))
+        if task == "transcribe":
+            return await _answers(
+                engine, SPEECH[0], {"language": "en", "max_completion_tokens": 1}, _silence()
+            )
+        return await (_answers(engine, *_POOLING[task]) if task in _POOLING else _generates(engine))
     except CALL_ERRORS:
         return False
 
@@ -65,9 +72,19 @@ def _is_refusal(error: Error) -> bool:
     return WorkerError.from_number(error.code, "").for_client().status < 500
 
 
-async def _pools(engine: EngineServer, path: str, body: object) -> bool:
+def _silence() -> bytes:
+    """A tenth of a second."""
+    with wave.open(file := io.BytesIO(), "wb") as audio:
+        audio.setparams((1, 2, 16000, 0, "NONE", ""))
+        audio.writeframes(bytes(3200))
+    return file.getvalue()
+
+
+async def _answers(engine: EngineServer, path: str, body: object, file: bytes = b"") -> bool:
     headers = {"content-type": "application/json"}
-    request = HttpRequest(method="POST", path=path, headers=headers, body=msgspec.json.encode(body))
+    request = HttpRequest(
+        method="POST", path=path, headers=headers, body=msgspec.json.encode(body), file=file
+    )
     async with aclosing(engine.call(LINK + "Forward", request.SerializeToString())) as replies:
         return all([HttpReply.FromString(reply).status < 500 async for reply in replies])
 

@@ -34,7 +34,7 @@ class Blocks:
     def __init__(self) -> None:
         self._index = -1
         self._open = ""
-        self.before_delta = b""
+        self._before_delta = b""
         # The chat's index of the open call, and the arguments of the last call.
         self._call: int | None = None
         self.arguments: list[str] | None = None
@@ -68,7 +68,7 @@ class Blocks:
 
     def frame_for(self, kind: str) -> Frame | None:
         """Only the open block has one."""
-        return (self.before_delta, _AFTER_DELTA) if self._open == kind else None
+        return (self._before_delta, _AFTER_DELTA) if self._open == kind else None
 
     def close(self) -> bytes:
         events = b""
@@ -88,11 +88,11 @@ class Blocks:
         closing = self.close()
         self._index += 1
         self._open = block["type"]
-        self.before_delta = _BEFORE_DELTA % (self._index, *_DELTAS[self._open])
+        self._before_delta = _BEFORE_DELTA % (self._index, *_DELTAS[self._open])
         return closing + named_event("content_block_start", index=self._index, content_block=block)
 
     def _delta(self, text: str) -> bytes:
-        return self.before_delta + encode(text) + _AFTER_DELTA
+        return self._before_delta + encode(text) + _AFTER_DELTA
 
 
 class MessagesReply(TranslatedReply):

@@ -112,6 +112,16 @@ class MessagesRequest(Struct, kw_only=True):
     metadata: dict[str, Any] | None = None
 
 
+def refuse_impossible(body: Json) -> None:
+    """vLLM ignores these fields. It would answer the last message of a thread without the ones before."""
+    for field in ("thread", "compaction"):
+        if body.get(field):
+            problem = (
+                f"`{field}` needs a server that keeps conversations. Send the whole one, without `{field}`."
+            )
+            raise ApiError(400, problem, field)
+
+
 def engine_only(body: Json) -> EngineOnly | None:
     """Malformed messages pass here. Validation names their faults."""
     for turn in _objects(body.get("messages")):

@@ -93,6 +93,7 @@ class ResponsesReply(TranslatedReply):
         super().__init__(given, as_chat(asked, given.body), events, model, worker)
         self.id = asked.request_id or f"resp_{token_hex(8)}"
         self._body = given.body
+        self._has_parser = bool(worker.tool_parser or worker.reasoning_parser)
         self._functions = {
             flat_name(space, tool.name): (space, tool.name) for space, tool in asked.functions()
         }
@@ -138,7 +139,7 @@ class ResponsesReply(TranslatedReply):
         said += [
             (self._function_call(c), c["function"]["arguments"]) for c in message.get("tool_calls") or ()
         ]
-        if not (output or said):
+        if not (said or self._has_parser):
             said = [(Text(), "")]
         output += [item.as_json(text, "completed") for item, text in said[:-1]]
         output += [item.as_json(text, status) for item, text in said[-1:]]
@@ -152,6 +153,9 @@ class ResponsesReply(TranslatedReply):
 
     def _response(self, output: list[Json], status: str) -> Json:
         body, request = self._body, self.request
+        settings = {name: float(sampling.setting(self.model, request, name)) for name in _SAMPLING}
+        if settings["temperature"] == 0:
+            settings["top_p"] = 1.0
         return {
             "id": self.id,
             "object": "response",
@@ -170,7 +174,7 @@ class ResponsesReply(TranslatedReply):
             "tools": body.get("tools", []),
             "truncation": "disabled",
             **{name: body.get(name) for name in _REPEATED},
-            **{name: float(sampling.setting(self.model, request, name)) for name in _SAMPLING},
+            **settings,
         }
 
     def _usage(self) -> Json:

@@ -160,6 +160,8 @@ def refuse_impossible(body: Json) -> None:
     if body.get("background"):
         problem = "A background response would be lost with its worker. Set `stream`, which survives that."
         raise ApiError(400, problem, "background")
+    if body.get("conversation"):
+        raise ApiError(400, "Conversations are not kept. Send the whole one in `input`.", "conversation")
     items = body.get("input")
     for index, item in enumerate(items if isinstance(items, list) else ()):
         if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):

@@ -30,6 +30,7 @@ HANDLER_FLAGS = (
     *("middleware", "lora_modules", "tokens_only", "sse_keep_alive_interval", "enable_per_request_metrics"),
     *("enable_log_requests", "enable_prompt_embeds", "enable_return_routed_experts", "return_sampling_mask"),
 )
+_TASKS = {"generate": "generate", "embed": "embed", "classify": "classify", "transcription": "transcribe"}
 
 
 class Description(NamedTuple):
@@ -119,7 +120,7 @@ def _capabilities(state: Any, options: BridgeOptions, tasks: Sequence[str]) -> C
         args, state.online_renderer
     )
     return Capabilities(
-        tasks=[task for task in ("generate", "embed", "classify") if task in tasks] + ["rerank"] * scores,
+        tasks=[ours for theirs, ours in _TASKS.items() if theirs in tasks] + ["rerank"] * scores,
         native_generate=options.native_generate and "generate" in tasks,
         lora=config.lora_config is not None,
         multimodal=options.multimodal and config.model_config.supports_multimodal_inputs,

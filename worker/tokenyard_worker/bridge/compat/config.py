@@ -1,6 +1,7 @@
 """From our options and the user's flags to vLLM's configuration, as `vllm serve` would get there."""
 
 import argparse
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,17 +18,22 @@ from vllm.entrypoints.common import cli_args
 from vllm.logger import configure_logging_from_args
 from vllm.parser import ParserManager
 from vllm.platforms import current_platform
+from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tokenyard_api import cpu
 from tokenyard_api.failures import EngineFailure, Reason, explain
-from tokenyard_api.options import BridgeOptions
+from tokenyard_api.options import AUTO, NONE, BridgeOptions
 from tokenyard_api.pipes import address_beside
+from tokenyard_worker.bridge.compat.parser_choice import choose_parsers
+from tokenyard_worker.bridge.compat.parser_trial import Parsers
 from tokenyard_worker.bridge.compat.revisions import pin
 from tokenyard_worker.bridge.ranks import Parallelism
 from tokenyard_worker.weights import adapter_files, files_digest
+
+logger = logging.getLogger(__name__)
 
 # By whether the engine schedules asynchronously.
 RESUMING_SCHEDULERS = {
@@ -57,6 +63,8 @@ class Flags:
     model: str
     commit: str
     download_dir: str | None
+    # Each is a name, `auto` or None.
+    parsers: Parsers
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -114,7 +122,7 @@ def parse_flags(options: BridgeOptions, words: Sequence[str], revision: Resolved
         _fit_to_gpus(args, options)
         if args.language_model_only is None:
             args.language_model_only = _serves_only_text(args, options)
-        args.enable_auto_tool_choice |= options.tool_parser is not None
+        args.enable_auto_tool_choice |= options.tool_parser not in (AUTO, NONE)
         configure_logging_from_args(args)
         cli_args.validate_parsed_serve_args(args)
         cli_args.init_parser_plugin(args)
@@ -125,12 +133,16 @@ def parse_flags(options: BridgeOptions, words: Sequence[str], revision: Resolved
     if args.hf_config_path:
         # A repository's name has become the folder of a commit.
         changed["hf_config_path"] = args.hf_config_path
-    return Flags(args, changed, args.model, commit, args.download_dir)
+    return Flags(args, changed, args.model, commit, args.download_dir, _wanted_parsers(args, options))
 
 
 def engine_config(flags: Flags, listen: str) -> Any:
     with blaming_flags():
         config = engine_args(flags).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        _find_parsers(flags, config.model_config)
+        if flags.args.reasoning_parser and flags.parsers.reasoning == AUTO:
+            # The engine needs it too, for grammars and thinking budgets.
+            config = engine_args(flags).create_engine_config(UsageContext.OPENAI_API_SERVER)
         check_parsers(flags, config.model_config)
     # Only now is it known how the engine schedules, and whether the model brings a scheduler of its own.
     scheduling = config.scheduler_config
@@ -164,17 +176,45 @@ def check_parsers(flags: Flags, model_config: Any) -> None:
         )
 
 
+def _wanted_parsers(args: argparse.Namespace, options: BridgeOptions) -> Parsers:
+    """vLLM's own flags beat `auto`."""
+    finds = options.task == "generate" and not args.skip_tokenizer_init
+    return Parsers(
+        args.tool_call_parser or (AUTO if finds and options.tool_parser == AUTO else None),
+        args.structured_outputs_config.reasoning_parser
+        or (AUTO if finds and options.reasoning_parser == AUTO else None),
+    )
+
+
+def _find_parsers(flags: Flags, model_config: Any) -> None:
+    if AUTO not in flags.parsers:
+        return
+    args = flags.args
+    tokenizer = cached_tokenizer_from_config(model_config)
+    template = load_chat_template(args.chat_template)
+    found = choose_parsers(
+        flags.parsers, tokenizer, model_config, template, args.default_chat_template_kwargs or {}
+    )
+    logger.info("Chose the parsers", extra={"tool": found.tool, "reasoning": found.reasoning})
+    if found.tool and flags.parsers.tool == AUTO:
+        args.tool_call_parser = found.tool
+        args.enable_auto_tool_choice = True
+    if found.reasoning and flags.parsers.reasoning == AUTO:
+        args.reasoning_parser = args.structured_outputs_config.reasoning_parser = found.reasoning
+
+
 def _defaults(options: BridgeOptions) -> dict[str, object]:
     wanted = {
         "model": options.model,
         "revision": options.revision,
         "served_model_name": [options.served_name or options.model],
-        "runner": options.task != "generate" and "pooling",
+        "runner": options.task in ("embed", "rerank", "classify") and "pooling",
         "scheduling_policy": "priority",
         "enable_scale_out": options.native_generate,
         "enable_lora": options.lora,
-        "tool_call_parser": options.tool_parser,
-        "reasoning_parser": options.reasoning_parser,
+        "enable_tokenizer_info_endpoint": True,
+        "tool_call_parser": options.tool_parser not in (AUTO, NONE) and options.tool_parser,
+        "reasoning_parser": options.reasoning_parser not in (AUTO, NONE) and options.reasoning_parser,
         # An empty list would let vLLM fetch from any host.
         "allowed_media_domains": ["none.invalid"],
     }

@@ -80,6 +80,9 @@ class EngineClient:
         try:
             while (output := await queue.get()) is not None:
                 yield output
+                # A replay leaves thousands here at once, and other handlers need their turns.
+                if not queue.empty():
+                    await asyncio.sleep(0)
             await asyncio.wrap_future(call)
         finally:
             call.cancel()

@@ -16,6 +16,7 @@ from tokenyard_worker.bridge.compat.engine_client import ENGINE_USE, EngineUse
 from tokenyard_worker.bridge.compat.errors import from_exception
 from tokenyard_worker.bridge.compat.salts import SALT
 from tokenyard_worker.bridge.forwarding import Admitted
+from tokenyard_worker.bridge.replay import RECORDING, Recording
 from tokenyard_worker.bridge.side_loop import run_on
 from tokenyard_worker.server.jobs import invalid
 
@@ -35,9 +36,16 @@ class Handlers:
     async def answer(self, request: Admitted) -> AsyncGenerator[HttpReply]:
         """Closing the generator aborts the request."""
         use = EngineUse()
-        replies = self._exchange(request, use)
+        recording = (
+            Recording(request.replay, str(request.parsed.get("model") or "")) if request.replay else None
+        )
+        replies = self._exchange(request, use, recording)
+        if request.transfers:
+            replies = _once_arrived(replies, use)
+        if recording:
+            replies = recording.pieces(replies)
         try:
-            async with aclosing(_once_arrived(replies, use) if request.transfers else replies) as replies:
+            async with aclosing(replies):
                 async for reply in replies:
                     if reply.status == 500 and not use.calls:
                         raise _unreadable(reply)
@@ -47,11 +55,13 @@ class Handlers:
             for call in use.calls[:]:
                 call.cancel()
 
-    async def _exchange(self, request: Admitted, use: EngineUse) -> AsyncGenerator[HttpReply]:
+    async def _exchange(
+        self, request: Admitted, use: EngineUse, recording: Recording | None
+    ) -> AsyncGenerator[HttpReply]:
         replies: asyncio.Queue[HttpReply | WorkerError | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         connection = Connection(request, lambda reply: loop.call_soon_threadsafe(replies.put_nowait, reply))
-        run_on(self._side_loop, connection.serve(self._app, use))
+        run_on(self._side_loop, connection.serve(self._app, use, recording))
         reporter = asyncio.create_task(_keep_reporting(use, replies.put_nowait)) if request.progress else None
         counted = False
         try:
@@ -80,8 +90,9 @@ class Connection:
         self._body_was_read = False
         self._head: dict[str, Any] = {}
 
-    async def serve(self, app: Any, use: EngineUse) -> None:
+    async def serve(self, app: Any, use: EngineUse, recording: Recording | None) -> None:
         ENGINE_USE.set(use)
+        RECORDING.set(recording)
         SALT.set(self._request.salt)
         failure = WorkerError(StatusCode.INTERNAL, "vLLM's handler broke off its reply.")
         try:

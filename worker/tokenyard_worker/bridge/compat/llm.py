@@ -20,6 +20,8 @@ from tokenyard_worker.bridge.compat.gate import Gate
 from tokenyard_worker.bridge.compat.generation import Generation
 from tokenyard_worker.bridge.compat.handlers import Handlers
 from tokenyard_worker.bridge.compat.launch import Launched
+from tokenyard_worker.bridge.compat.past_outputs import record_outputs
+from tokenyard_worker.bridge.compat.pins import pin_ids_and_clocks
 from tokenyard_worker.bridge.compat.privacy import withhold_content
 from tokenyard_worker.bridge.compat.salts import salt_media
 from tokenyard_worker.bridge.compat.samples import make_embedding_samples, make_samples
@@ -41,6 +43,8 @@ class Llm:
         self.takes_embeddings: bool = launched.args.enable_mm_embeds
         # First, because it forks, and no other thread is busy yet.
         Gate(llm)
+        record_outputs(llm, launched.args, description.capabilities.resume)
+        pin_ids_and_clocks(llm.renderer)
         salt_media(llm.renderer)
         self.side_loop = start_side_loop()
         self.adapters = Registry(app.state)
