@@ -19,6 +19,8 @@ from tests.support.shared import Shared
 from tokenyard_api.failures import Reason, explain
 from tokenyard_api.stubs import control_pb2
 from tokenyard_api.stubs.control_pb2_grpc import ControlStub
+from tokenyard_api.stubs.link_pb2 import HttpRequest
+from tokenyard_api.stubs.link_pb2_grpc import LinkStub
 
 pytestmark = pytest.mark.vllm
 
@@ -155,11 +157,23 @@ def test_the_source_of_kv_events_is_the_engines(parsing):
 def test_the_bridge_dies_with_its_engine_core_and_says_why(parsing, last_use):
     children = psutil.Process(parsing.process.popen.pid).children()
     core = max(children, key=lambda child: child.memory_info().rss)
-    with connect(parsing) as connection:
+    body = {"input": "Hi", "stream": True, "max_output_tokens": 900, "ignore_eos": True}
+    asked = HttpRequest(method="POST", path="/v1/responses", body=json.dumps(body).encode())
+    with connect(parsing) as connection, parsing.channel() as channel:
+        response = LinkStub(channel).Forward(asked, timeout=300)
+        next(reply for reply in response if b".delta" in reply.body)
         connection.start(request([504], 1000, stopping={"ignore_eos": True}))
         connection.read_until(lambda: connection.answers[0].tokens)
         core.send_signal(signal.SIGKILL)
         assert connection.read_all()[0].error.code == grpc.StatusCode.ABORTED.value[0]
+        # The frontend words the error. vLLM's own event would show the client its insides.
+        with pytest.raises(grpc.RpcError) as failure:
+            for reply in response:
+                assert b"event: error" not in reply.body and b"response.failed" not in reply.body
+        assert (failure.value.code(), failure.value.details()) == (
+            grpc.StatusCode.ABORTED,
+            "The engine died.",
+        )
     assert parsing.process.popen.wait(300) == 1
     line = "RuntimeError: The engine core exited unexpectedly, on SIGKILL"
     assert explain(parsing.termination_log.read_text()) == (Reason.ENGINE_CRASHED, line)

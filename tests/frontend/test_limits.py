@@ -185,6 +185,18 @@ def test_a_long_reply_comes_in_pieces_and_is_the_same_streamed_or_not(frontend):
             assert [value for logprobs in own for value in logprobs[name]] == values
 
 
+def test_the_scores_of_a_long_echoed_prompt_are_streamed_in_pieces(frontend):
+    """Each chunk of the HTTP body is one write, and other streams run between two of them."""
+    body = {"prompt": "tide " * 2000, "echo": True, "logprobs": 5, "max_tokens": 1, "stream": True}
+    sizes = []
+    with raw_http.connect(frontend, raw_http.request(body)) as connection:
+        reply = raw_http.response(connection)
+        while size := int(reply.fp.readline(), 16):
+            sizes.append(size)
+            reply.fp.read(size + 2)
+    assert max(sizes) < sum(sizes) / 5
+
+
 def test_a_reply_that_nobody_reads_counts_until_its_deadline(yard, worker):
     frontend = yard.frontend(worker, body_timeout=3).wait_for_workers()
     with raw_http.connect(frontend, raw_http.request(LONG_REPLY), window=4096) as connection:

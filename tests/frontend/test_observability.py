@@ -3,6 +3,7 @@
 import json
 
 from tests.support.processes import eventually
+from tests.support.scripted import ScriptedWorker
 from tests.support.traces import Collector
 
 
@@ -62,3 +63,15 @@ def test_a_span_follows_opentelemetrys_conventions(yard, mock_worker, link_tls, 
         "gen_ai.usage.output_tokens": 3,
     }
     assert expected.items() <= served.items()
+
+
+def test_an_adapters_span_and_log_line_name_the_adapter(yard, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
+    worker = yard.enter_context(ScriptedWorker(adapters=[{"name": "sql", "id": "sql", "engine_name": "sql"}]))
+    with Collector() as collector:
+        frontend = yard.frontend(worker, otlp_endpoint=collector.url).wait_for_workers()
+        request_id = frontend.complete("Hi", model="sql").raise_for_status().headers["X-Request-Id"]
+        (span,) = eventually(lambda: collector.spans)
+    named = {entry.key: entry.value.string_value for entry in span.attributes}
+    assert named["gen_ai.request.model"] == named["gen_ai.response.model"] == "sql"
+    assert eventually(lambda: line_of(frontend, request_id))["model"] == "sql"

@@ -1,6 +1,7 @@
 """The tokens that a request is counted for, and what its log line says."""
 
 import json
+import signal
 import time
 
 import httpx
@@ -84,3 +85,20 @@ def test_the_log_line_says_where_a_request_ran_how_long_it_waited_and_how_often_
     assert (line["model"], line["moves"], line["output_tokens"]) == ("m", 1, 16)
     assert {line["worker"], first.options.name} == {"a", "b"}
     assert line["queue_seconds"] <= line["first_token_seconds"] <= line["seconds"] - 0.5
+
+
+def test_a_stream_that_moves_keeps_the_cached_tokens_of_its_first_worker(yard):
+    first = yard.mock_worker("--step-ms=1")
+    second = yard.mock_worker("--step-ms=1")
+    second.signal_all(signal.SIGSTOP)
+    frontend = yard.frontend(first, second).wait_for_workers(1)
+    opening = "x" * 64
+    assert frontend.complete(opening + "y", max_tokens=1).is_success
+    with frontend.stream(opening + "[mock: hold after=12]", max_tokens=16) as stream:
+        second.signal_all(signal.SIGCONT)
+        frontend.wait_for_workers()
+        first.engine.kill()
+        assert list(stream)[-1] == "[DONE]"
+    eventually(lambda: frontend.metric("tokenyard_requests_total", status="200") == 2)
+    assert frontend.metric("tokenyard_failovers_total") == 1
+    assert frontend.metric("tokenyard_cached_tokens_total") == 64

@@ -132,3 +132,12 @@ def test_a_pause_of_the_sidecar_itself_is_not_held_against_its_engine(monkeypatc
     health = Health(1800, 120, clock.AwakeClock())
     health.answered(ready())
     assert [health.verdict().phase for _ in range(9)] == [READY] * 9
+
+
+@pytest.mark.parametrize(("silent_ranks", "reason"), [(0, ""), (1, "EngineStalled")])
+def test_a_probe_that_one_rank_answers_does_not_hide_another_that_is_silent(pod, silent_ranks, reason):
+    def answer():
+        pod.answered(ready(steps=7, silent_ranks=silent_ranks))
+        pod.progressed()
+
+    assert pod.spend(140, each_ten=answer).reason == reason
