@@ -64,7 +64,9 @@ def test_a_claim_that_only_root_may_write_is_named(on_node, tmp_path):
 def test_the_sidecar_of_vllm_rs_starts_with_a_claim_and_reads_the_hubs_cache(node, on_node, tmp_path):
     tmp_path.chmod(0o777)
     claim(on_node, "cache", tmp_path)
-    idle = in_pod(containers=[{"name": "engine", "command": ["sleep", "infinity"]}])
+    idle = in_pod(
+        containers=[{"name": "engine", "command": ["sleep", "infinity"]}], terminationGracePeriodSeconds=1
+    )
     on_node.create(small(engine={"server": "vllm-rs"}, cache={"claim": "cache"}, workers=idle))
     eventually(
         lambda: [p for p in on_node.pods("chat").values() if p["status"]["phase"] == "Running"], 300, 0.5

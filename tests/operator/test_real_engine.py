@@ -90,7 +90,9 @@ hub = runpy.run_path({str(SCRIPTS / "hub.py")!r})
 
 @web.middleware
 async def slowly(request, handler):
-    if request.method != "GET" or not request.path.endswith(".safetensors"):
+    # vLLM reads the file's header for the types of its tensors.
+    only_header = (request.http_range.stop or 2**40) < 2**20
+    if request.method != "GET" or not request.path.endswith(".safetensors") or only_header:
         return await handler(request)
     print("weights for", request.remote, flush=True)
     blob = hub["find_snapshot"](request).files()[request.match_info["path"]]
