@@ -87,6 +87,7 @@ def provoke(node, admin, folder):
         for kube in namespaces:
             cleanup.callback(kube.delete_namespace)
         plain.create(secret("other-key", {"password": "x"}))
+        folder.chmod(0o777)
         claim(plain, "single", folder, "ReadWriteOncePod")
         full.create({"kind": "ResourceQuota", "metadata": {"name": "no-pods"}, "spec": {"hard": {"pods": 0}}})
         eventually(lambda: full.get("ResourceQuota", "no-pods")["status"].get("used"), interval=0.25)
