@@ -1,13 +1,14 @@
 """Parts of vLLM that deployments use only with GPUs, here on a CPU."""
 
+import json
 import signal
 
 import psutil
 import pytest
 
-from tests.engine.calls import generate, request
+from tests.engine.calls import forward, generate, request
 from tests.support.gpu_runner import launch_gpu_runner
-from tests.support.pools import transfer_environment, write_vision_model
+from tests.support.pools import total, transfer_environment, write_vision_model
 from tests.support.processes import eventually
 from tests.support.tiny_text import launch_tiny
 from tokenyard_api.resource.spec import Spec
@@ -36,6 +37,19 @@ def test_the_model_runner_of_gpus_continues_a_stream_identically(gpu_runner, kin
     assert len(whole.tokens) == 8
     rests = generate(gpu_runner, *({"request": asked, "sent": whole.tokens[:cut]} for cut in cuts))
     assert [rest.tokens for rest in rests] == [whole.tokens[cut:] for cut in cuts]
+
+
+def test_a_stream_continues_identically_under_speculation(tmp_path, tiny_models):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    # With only two tokens to choose from, the answer repeats itself, and so there are drafts.
+    asked, cuts = request([500, 501] * 7, 10, decoding={"allowed_token_ids": [500, 501]}), (1, 5, 9)
+    flag = f"--speculative-config={json.dumps(drafts)}"
+    with launch_gpu_runner(tmp_path, tiny_models / "llama", flag) as engine:
+        (whole,) = generate(engine.wait_ready(), asked)
+        rests = generate(engine, *({"request": asked, "sent": whole.tokens[:cut]} for cut in cuts))
+        metrics = forward(engine, "/metrics", method="GET")[1]
+    assert [rest.tokens for rest in rests] == [whole.tokens[cut:] for cut in cuts]
+    assert total(metrics, "vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
 def test_an_encoder_without_its_language_model_answers_the_sidecars_probe(tmp_path):
