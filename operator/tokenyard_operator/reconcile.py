@@ -180,8 +180,8 @@ class Reconciler:
         return [Pod(entry.body) for (kind, _), entry in sorted(group.items()) if kind == "Pod"]
 
     def _observe(self) -> Observed:
-        entries = self._shared.store.group(self._key).items()
-        owned = [entry.body for (kind, _), entry in entries if kind != KIND and entry.belongs_to(self.uid)]
+        entries = self._shared.store.group(self._key).values()
+        owned = [entry.body for entry in entries if entry.belongs_to(self.uid)]
         credentials, news = self._credentials.value, self._news.value
         polled = Polled(
             credentials.troubles,

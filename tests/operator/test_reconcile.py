@@ -340,3 +340,11 @@ def test_a_pool_that_leaves_the_spec_is_deleted_and_its_absence_shows_until_then
     kube.edit("chat", prefill=None)
     kube.wait("chat", "Ready")
     eventually(lambda: not [name for _, name in owned(kube) if "prefill" in name])
+
+
+def test_a_users_service_that_has_copied_our_labels_is_left_alone(kube, kubectl, chat):
+    kubectl("expose", "deployment/chat-frontend", "--port=8000", "--type=NodePort")
+    before = kube.get("Service", "chat-frontend")
+    kube.edit("chat", workers={"replicas": 2})
+    kube.wait("chat", "Ready")
+    assert before["metadata"]["labels"][OWNER] == "chat" and kube.get("Service", "chat-frontend") == before

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenyard_api.resource import KIND
 from tokenyard_operator.cluster import drift
 from tokenyard_operator.cluster.api import KINDS, Api
-from tokenyard_operator.render.names import OWNER, PREFLIGHT, ROLE, Json, is_labelled_ours
+from tokenyard_operator.render.names import OWNER, Json, looks_like_ours
 
 OWNED_KINDS = (
     "ConfigMap",
@@ -64,11 +64,8 @@ class Entry(NamedTuple):
 
     @property
     def is_orphan(self) -> bool:
-        """Made by an operator, but without an owner, as after a restore. A ReplicaSet adopts its own pods."""
-        meta = self.body["metadata"]
-        if self.owner or not is_labelled_ours(meta):
-            return False
-        return bool(self.body["kind"] != "Pod" or meta["labels"].get(ROLE) == PREFLIGHT)
+        """Made by an operator, but without an owner, as after a restore."""
+        return self.owner is None and looks_like_ours(self.body["kind"], self.body["metadata"])
 
     def belongs_to(self, uid: str) -> bool:
         return self.owner == uid or self.is_orphan

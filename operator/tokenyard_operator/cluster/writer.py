@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenyard_api.resource import KIND
 from tokenyard_operator.cluster import drift
 from tokenyard_operator.cluster.api import Api, ApiFailure
-from tokenyard_operator.cluster.store import Key, Store, entry_of
+from tokenyard_operator.cluster.store import Entry, Key, Store, entry_of
 from tokenyard_operator.decide.troubles import Trouble, refusal
 from tokenyard_operator.render.names import OWNER, Json, digest
 
@@ -39,7 +39,7 @@ class Writer:
         refusals = []
         for body in objects:
             try:
-                await self._ensure(body)
+                await (self._ensure_pod(body) if body["kind"] == "Pod" else self._ensure(body))
             except ApiFailure as failure:
                 if not failure.is_refusal:
                     raise
@@ -92,48 +92,54 @@ class Writer:
             raise NameTaken(f"{kind} {name} exists and belongs to something else")
         return body
 
+    async def _ensure_pod(self, body: Json) -> None:
+        """A pod cannot be changed, and its name says what it holds."""
+        name = body["metadata"]["name"]
+        known = self._store.group(self._key).get(("Pod", name))
+        if not (known and known.belongs_to(self._uid)) and not await self.fetch_own("Pod", name):
+            self._store.put("Pod", await self._api.create(body), own_write=True)
+
     async def _ensure(self, body: Json) -> None:
         kind, name = slot = body["kind"], body["metadata"]["name"]
-        known, wanted = self._store.group(self._key).get(slot), digest(body)
-        if kind == "Pod":
-            # A pod cannot be changed, and its name says what it holds.
-            if not (known and known.belongs_to(self._uid)) and not await self.fetch_own(kind, name):
-                self._store.put(kind, await self._api.create(body), own_write=True)
+        known, applied = self._store.group(self._key).get(slot), self._applied.get(slot)
+        same_plan = applied is not None and applied.body == digest(body)
+        if known and self._is_as_we_left_it(known, applied):
+            if not same_plan:
+                await self._apply(body, known.body)
             return
 
-        applied = self._applied.get(slot)
-        as_we_left_it = bool(known and known.owner == self._uid and not known.edited)
-        if known and applied and known.fingerprint != applied.fingerprint:
-            as_we_left_it = False
-        if as_we_left_it and applied and applied.body == wanted:
+        found = await self.fetch_own(kind, name)
+        if found is None:
+            await self._apply(body, None)
+            if same_plan:
+                await self._on_undo(f"the deletion of {kind} {name}")
             return
-        found = None if as_we_left_it else await self._reclaim(kind, name)
-        if live := known.body if known and as_we_left_it else found:
-            body = body | {"metadata": body["metadata"] | {"uid": live["metadata"]["uid"]}}
-        written = await self._api.apply(body)
-        self._applied[slot] = _Applied(wanted, drift.fingerprint(written))
-        self._store.put(kind, written, own_write=True)
 
-        # With a new plan, or after a restart, a difference may also be our own.
-        same_plan = applied is not None and applied.body == wanted
-        if found and (same_plan or drift.was_edited(found)) and entry_of(kind, found).owner:
-            if fields := drift.changed_fields(found, written):
-                await self._on_undo(f"{', '.join(fields[:_FIELDS_NAMED])} of {kind} {name}")
-        elif same_plan and not found:
-            await self._on_undo(f"the deletion of {kind} {name}")
+        entry = entry_of(kind, found)
+        if entry.is_orphan or entry.edited:
+            await self._api.patch(found, drift.reclaiming_patch(found, from_everyone=entry.is_orphan))
+        undone = drift.changed_fields(found, await self._apply(body, found))
+        # With a new plan, a difference may also be our own.
+        if undone and (same_plan or entry.edited) and not entry.is_orphan:
+            await self._on_undo(f"{', '.join(undone[:_FIELDS_NAMED])} of {kind} {name}")
 
-    async def _reclaim(self, kind: str, name: str) -> Json | None:
-        """The object as it was found. Manual additions are made ours to remove."""
-        body = await self.fetch_own(kind, name)
-        if body and ((orphan := entry_of(kind, body).is_orphan) or drift.was_edited(body)):
-            await self._api.patch(body, drift.reclaiming_patch(body, from_everyone=orphan))
-        return body
+    def _is_as_we_left_it(self, known: Entry, applied: _Applied | None) -> bool:
+        changed = applied is not None and applied.fingerprint != known.fingerprint
+        return known.owner == self._uid and not known.edited and not changed
+
+    async def _apply(self, body: Json, live: Json | None) -> Json:
+        identity = {"uid": live["metadata"]["uid"]} if live else {}
+        written = await self._api.apply(body | {"metadata": body["metadata"] | identity})
+        self._applied[body["kind"], body["metadata"]["name"]] = _Applied(
+            digest(body), drift.fingerprint(written)
+        )
+        self._store.put(body["kind"], written, own_write=True)
+        return written
 
     async def _prune(self, wanted: set[tuple[str, str]]) -> None:
         for slot, entry in list(self._store.group(self._key).items()):
             if (
-                slot[0] != KIND
-                and entry.belongs_to(self._uid)
+                entry.belongs_to(self._uid)
                 and slot not in wanted
                 and "deletionTimestamp" not in entry.body["metadata"]
             ):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import Any, Final, Literal
 
 from tokenyard_api.options import PoolName
@@ -58,9 +59,20 @@ def labels(resource: InferenceDeployment, role: str | None = None) -> dict[str, 
     return common | ({ROLE: role, "app.kubernetes.io/component": role} if role else {})
 
 
-def is_labelled_ours(meta: Json) -> bool:
+def looks_like_ours(kind: str, meta: Json) -> bool:
+    """Labels alone would not do: `kubectl expose` copies them, and a ReplicaSet's pods have them."""
     found = meta.get("labels", {})
-    return OWNER in found and found.get("app.kubernetes.io/managed-by") == "tokenyard"
+    if kind == KIND or OWNER not in found or found.get("app.kubernetes.io/managed-by") != "tokenyard":
+        return False
+    role = re.escape(found.get(ROLE, ""))
+    suffixes = {
+        "ConfigMap": "-downloads",
+        "ControllerRevision": f"-{role}-[0-9a-f]+",
+        "Pod": f"-{PREFLIGHT}(-[0-9a-f]+)+",
+        "Secret": "-link|-shared-pull",
+        "Service": "" if role == FRONTEND else f"-{role}",
+    }
+    return bool(re.fullmatch(f"{re.escape(found[OWNER])}({suffixes.get(kind, f'-{role}')})", meta["name"]))
 
 
 def metadata(resource: InferenceDeployment, name: str, role: str | None = None) -> Json:
