@@ -227,8 +227,7 @@ def wander(parser, chance):
         )
     config = engine.parser_engine_config
     state = ParserState.CONTENT
-    if config.name in CALLS:
-        text += (CALLS[config.name] % value) * chance.randrange(3)
+    text += (CALLS[config.name] % value) * chance.randrange(3)
     for _ in range(chance.randrange(12)):
         ways = [(name, way) for (start, name), way in config.transitions.items() if start is state]
         name, way = chance.choice(ways or [(name, way) for (_, name), way in config.transitions.items()])
@@ -238,10 +237,41 @@ def wander(parser, chance):
     return text + prose()
 
 
+# The test model's markers are special tokens, which some parsers' own are not.
+UNSKIPPED = {"skip_special_tokens": False}
+# A call in each format, with a text and with a list that the tool does not declare.
+LIST = "[" + "1, " * 12 + '{"a": "b"}]'
+JSON_CALL = f'{{"name": "note", "arguments": {{"text": "%s", "more": {LIST}}}}}'
+FUNCTION = (
+    f"<function=note>\n<parameter=text>\n%s\n</parameter>\n<parameter=more>{LIST}</parameter></function>"
+)
+KEYS = (
+    f"note<arg_key>text</arg_key><arg_value>%s</arg_value><arg_key>x</arg_key><arg_value>{LIST}</arg_value>"
+)
+DSML = (
+    '<|invoke name="note"><|parameter name="text" string="true">%s</|parameter>'
+    f'<|parameter name="more" string="false">{LIST}</|parameter></|invoke>'
+)
+DSML_MARK = "\uff5cDSML\uff5c"
+MINIMAX = (
+    f'<invoke name="note"><parameter name="text">%s</parameter><parameter name="more">{LIST}</parameter>'
+)
 CALLS = {
-    "qwen3": XML,
-    "glm47_moe": "<tool_call>note<arg_key>text</arg_key><arg_value>%s</arg_value></tool_call>",
-    "minimax_m2": '<minimax:tool_call><invoke name="note"><parameter name="text">%s</parameter></invoke>',
+    **dict.fromkeys(["qwen3", "mimo", "step3p5", "step5"], f"<tool_call>\n{FUNCTION}\n</tool_call>"),
+    **dict.fromkeys(["glm47_moe", "ling3"], f"<tool_call>{KEYS}</tool_call>"),
+    "seed_oss": f"<seed:tool_call>{FUNCTION}</seed:tool_call>",
+    "zaya": f"<zyphra_tool_call>{FUNCTION}</zyphra_tool_call>",
+    "deepseek_v32": f"<|function_calls>{DSML}</|function_calls>".replace("|", DSML_MARK),
+    "deepseek_v4": f"<|tool_calls>{DSML}</|tool_calls>".replace("|", DSML_MARK),
+    "deepseek_v41": f"<|calls>{DSML}</|calls>".replace("|", DSML_MARK + " "),
+    "minimax_m2": f"<minimax:tool_call>{MINIMAX}</invoke></minimax:tool_call>",
+    "minimax_m3": '<tool_call><invoke name="note"><text>%s</text></invoke></tool_call>'.replace(
+        "<", "]<]minimax[>[<"
+    ),
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.note:0<|tool_call_argument_begin|>"
+    '{"text": "%s"}<|tool_call_end|><|tool_calls_section_end|>',
+    "granite": f"<|tool_call|>[{JSON_CALL}]",
+    "ripple": f"<tool_call>\n{JSON_CALL}\n</tool_call>",
 }
 
 
@@ -255,7 +285,7 @@ async def compare_with_single_steps(script, parsers, seed):
         [{}, {}, {}, {"tool_choice": "none"}, {"parallel_tool_calls": False}, {"include_reasoning": False}]
     )
     options = {
-        "body": body if parsers[0] else {"tools": None},
+        "body": (body if parsers[0] else {"tools": None}) | chance.choice([{}, UNSKIPPED]),
         "stopping": chance.choice(
             [{}, {}, {"stop_strings": ["never said at all"]}, {"stop_strings": ["two<"]}]
         ),
@@ -339,6 +369,17 @@ async def test_the_prompt_opens_or_closes_the_reasoning_however_long_ago(script,
             )
         )
     assert seen[0] == seen[1]
+
+
+async def test_the_calls_above_are_ones_that_their_parsers_take(script):
+    for tools, reasoning in known_parsers():
+        if tools not in (None, "hermes") and reasoning is None:
+            empty = script("", (tools, None))
+            parser = (await empty.chats().prepare(empty.job)).answer.parser.tool_parser
+            answer = script(
+                CALLS[parser._parser_engine.parser_engine_config.name] % "a b", (tools, None), body=UNSKIPPED
+            )
+            assert [text.strip() for text in outcome(await answer.play(texts=True))[2]] == ["a b"], tools
 
 
 async def test_a_parser_that_is_not_known_sees_every_token(script):
