@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -120,3 +121,33 @@ async def test_metrics_that_are_counted_later_and_in_bulk_come_out_the_same():
         return [sample for sample in histogram.collect()[0].samples if sample.name != "gap_created"]
 
     assert counted(later=True) == counted(later=False)
+
+
+async def test_the_receiver_misses_no_message_and_lets_go_of_a_closed_socket():
+    import zmq.asyncio
+
+    from tokenyard_worker.bridge.compat.receiving import Receiver
+
+    chance = random.Random(0)
+    messages = [[b"%d" % number] * chance.randint(1, 3) for number in range(300)]
+    with zmq.asyncio.Context() as ours, zmq.Context() as theirs:
+        with ours.socket(zmq.PULL) as socket, theirs.socket(zmq.PUSH) as core:
+            core.connect(f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}")
+            descriptor = socket.fileno()
+            Receiver(socket)
+
+            def send():
+                for message in messages:
+                    core.send_multipart(message)
+                    time.sleep(chance.choice([0, 0, 0.001]))
+
+            sending = asyncio.create_task(asyncio.to_thread(send))
+            for message in messages:
+                assert [frame.bytes for frame in await socket.recv_multipart(copy=False)] == message
+                await asyncio.sleep(chance.choice([0, 0, 0.001]))
+            await sending
+            waiting = asyncio.create_task(socket.recv_multipart(copy=False))
+            await asyncio.sleep(0)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        assert not asyncio.get_running_loop().remove_reader(descriptor)

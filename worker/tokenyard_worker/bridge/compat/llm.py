@@ -23,8 +23,10 @@ from tokenyard_worker.bridge.compat.launch import Launched
 from tokenyard_worker.bridge.compat.past_outputs import record_outputs
 from tokenyard_worker.bridge.compat.pins import pin_ids_and_clocks
 from tokenyard_worker.bridge.compat.privacy import withhold_content
+from tokenyard_worker.bridge.compat.receiving import Receiver
 from tokenyard_worker.bridge.compat.salts import salt_media
 from tokenyard_worker.bridge.compat.samples import make_embedding_samples, make_samples
+from tokenyard_worker.bridge.compat.tap import tap_wanted
 from tokenyard_worker.bridge.side_loop import start_side_loop
 from tokenyard_worker.server.host import in_background
 from tokenyard_worker.server.jobs import invalid
@@ -57,6 +59,8 @@ class Llm:
     @classmethod
     async def over(cls, launched: Launched, options: BridgeOptions) -> Self:
         llm = launched.llm
+        if tap_wanted():
+            Receiver(llm.engine_core.resources.output_socket)
         await llm.reset_mm_cache()
         tasks = await llm.get_supported_tasks()
         app = build_app(launched.args, tasks, llm.model_config)

@@ -22,28 +22,41 @@ _EVENT_PAUSE = 0.1
 _CHANGE_PAUSE = 0.2
 
 
+async def _readable(descriptor: int) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
 class CacheFeed:
     def __init__(self, control: ControlStub) -> None:
         self._control = control
         self.mirror = Mirror()
         # A deployment of one worker has nothing to choose from, and does not pay for any of this.
         self._wanted = asyncio.Event()
+        # Set and cleared at once, whenever the mirror may have changed.
+        self._changed = asyncio.Event()
 
     async def changes(self) -> AsyncGenerator[CacheChange]:
         self._wanted.set()
         with self.mirror.watched() as pending:
             while True:
-                if pending:
-                    change = CacheChange()
-                    change.stored.extend(key for key, held in pending.items() if held)
-                    change.removed.extend(key for key, held in pending.items() if not held)
-                    pending.clear()
-                    yield change
+                while not pending:
+                    await self._changed.wait()
+                change = CacheChange()
+                change.stored.extend(key for key, held in pending.items() if held)
+                change.removed.extend(key for key, held in pending.items() if not held)
+                pending.clear()
+                yield change
                 await asyncio.sleep(_CHANGE_PAUSE)
 
     async def follow(self, capacity: int) -> None:
         """For the life of one engine."""
         self.mirror.reset(capacity)
+        self._wake_watchers()
         await self._wanted.wait()
         sources = await self._sources()
         # With data parallelism, each rank has a cache, and the engine picks the rank.
@@ -64,18 +77,25 @@ class CacheFeed:
             await asyncio.sleep(1)
 
     async def _read(self, source: KvEventSource) -> None:
-        import zmq.asyncio
+        import zmq
 
-        with zmq.asyncio.Context.instance().socket(zmq.SUB) as socket:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.SUB)
+        with socket:
             socket.setsockopt(zmq.LINGER, 0)
             socket.subscribe(source.topic)
             socket.connect(source.endpoint.replace("*", "127.0.0.1"))
             log.info("Following the engine's KV events")
-            waiting: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
-            while await socket.poll():
-                while waiting.getsockopt(zmq.EVENTS):
-                    self._take(waiting.recv_multipart()[-1])
+            while True:
+                while not socket.getsockopt(zmq.EVENTS):
+                    await _readable(socket.fileno())
+                while socket.getsockopt(zmq.EVENTS):
+                    self._take(socket.recv_multipart()[-1])
+                self._wake_watchers()
                 await asyncio.sleep(_EVENT_PAUSE)
+
+    def _wake_watchers(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
     def _take(self, payload: bytes) -> None:
         try:

@@ -1,0 +1,53 @@
+"""Receives the engine core's steps more cheaply. Like the tap, it is off with TOKENYARD_OUTPUT_TAP=0.
+
+For each message, pyzmq's own asyncio socket asks seven times what has happened, each time with a system call.
+With few streams, that is a large part of the bridge's work.
+"""
+
+import asyncio
+from typing import Any
+
+import zmq
+
+_EVENTS, _POLLIN, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
+# The methods without asyncio.
+_get, _receive = zmq.Socket.get, zmq.Socket.recv
+
+
+class Receiver:
+    """Stands in for the `recv_multipart` of an asyncio socket that has not been read yet. One task reads."""
+
+    def __init__(self, socket: Any) -> None:
+        self._socket = socket
+        self._loop = asyncio.get_running_loop()
+        self._descriptor = socket.fileno()
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop.add_reader(self._descriptor, self._look)
+        socket.recv_multipart = self._receive
+
+    async def _receive(self, *, copy: bool) -> list[Any]:
+        socket = self._socket
+        if not _has_message(socket):
+            self._waiter = self._loop.create_future()
+            try:
+                await self._waiter
+            except asyncio.CancelledError:
+                # vLLM cancels its task as it closes the socket.
+                self._loop.remove_reader(self._descriptor)
+                raise
+        frames = [_receive(socket, _NO_WAIT, False)]
+        while frames[-1].more:
+            frames.append(_receive(socket, _NO_WAIT, False))
+        return [frame.bytes for frame in frames] if copy else frames
+
+    def _look(self) -> None:
+        """The descriptor only says that something has changed, and stays readable until ZMQ is asked what."""
+        if self._socket.closed:
+            self._loop.remove_reader(self._descriptor)
+        elif _has_message(self._socket) and self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def _has_message(socket: Any) -> bool:
+    events: Any = _get(socket, _EVENTS)
+    return bool(events & _POLLIN)
