@@ -33,7 +33,7 @@ _SETTINGS = {
     "DYN_TCP_CONNECT_TIMEOUT": "120",
     # Otherwise it runs at its defaults, with its tokenizer's cache. This is the fastest of its tokenizers.
     "DYN_LOG": "warn",
-    "DYN_TOKENIZER": os.environ.get("DYN_TOKENIZER", "fastokens"),
+    "DYN_TOKENIZER": "fastokens",
 }
 
 
