@@ -47,7 +47,7 @@ def start(name: str, stack: Stack, model: Path, core: str) -> contestants.Wait:
         return contestants.start_vllm_serve(stack, model, flags)
     options: dict[str, Any] = {"task": "embed", "use_vllm_tokenizer": name == TEXT}
     contestants.start_bridge(stack, model, flags, **options)
-    return contestants.start_data_plane(stack, model, "bridge", [], 1, **options)
+    return contestants.start_data_plane(stack, model, "bridge", [], **options)
 
 
 def figures(run: Run) -> dict[str, float]:

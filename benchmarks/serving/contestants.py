@@ -133,12 +133,11 @@ def start_data_plane(
     model: Path,
     server: EngineServer,
     flags: list[str],
-    workers: int = 1,
     routed: bool = False,
     engines: int = 1,
     **more: Any,
 ) -> Wait:
-    """`more` are options of the frontend. Each sidecar stands for `workers`, at as many addresses."""
+    """`more` are options of the frontend."""
     tls, addresses = _write_link_secret(model.parent / f"link-{stack.port}"), []
     for number in range(engines):
         sidecar = SidecarOptions(
@@ -152,7 +151,7 @@ def start_data_plane(
             link_tls=tls,
         )
         stack.start(numbered("sidecar", number), _command(LIGHT_PYTHON, sidecar))
-        addresses += [f"127.0.0.{alias + 1}:{sidecar.link_port}" for alias in range(workers)]
+        addresses.append(f"127.0.0.1:{sidecar.link_port}")
     addresses += [_start_bystander(stack, tls)] if routed else []
     for number, port in enumerate(stack.ports):
         frontend = FrontendOptions(

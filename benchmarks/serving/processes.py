@@ -66,12 +66,6 @@ class Stack:
         statuses = "".join(Path(f"/proc/{process.pid}/status").read_text() for t in trees for process in t)
         return sum(map(int, re.findall(r"VmHWM:\s+(\d+) kB", statuses))) / 1024
 
-    def forget_peaks(self) -> None:
-        """Each peak becomes the present size."""
-        for role in self._processes:
-            for process in self._tree(role):
-                Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-
     def _tree(self, role: str) -> list[psutil.Process]:
         root = psutil.Process(self._processes[role].pid)
         return [root, *root.children(recursive=True)]
