@@ -102,7 +102,7 @@ def forward(server, path, body=None, method="POST"):
     message = pb.HttpRequest(method=method, path=path, body=json.dumps(body).encode() if body else b"")
     with server.channel() as channel:
         replies = list(LinkStub(channel).Forward(message, timeout=TIMEOUT))
-    return replies[0].status, b"".join(reply.body for reply in replies).decode()
+    return replies[0].status, b"".join(reply.body for reply in replies).decode(errors="replace")
 
 
 class Recorder:

@@ -47,7 +47,8 @@ USUAL = {
     "llama3_1": ("llama3_json", None),
     "glm4moe": ("glm47", "glm47"),
     "gemma4": ("gemma4", "gemma4"),
-    "deepseek_r1_distill": (None, "qwen3"),
+    "deepseek_r1_distill": (None, "deepseek_r1"),
+    "qwen3_thinking_2507": ("hermes", "deepseek_r1"),
     "mistral_nemo": ("mistral", None),
 }
 

@@ -43,15 +43,29 @@ TEXT_ROUTES = {
     ),
     "messages": ("/v1/messages", lambda text: chat(text_part(text))),
     "responses": ("/v1/responses", lambda text: {"input": text, "max_output_tokens": 1}),
+    "batch of chats": (
+        "/v1/chat/completions/batch",
+        lambda text: {"messages": [[{"role": "user", "content": text}]], "max_tokens": 1},
+    ),
+    "generative scoring": (
+        "/generative_scoring",
+        lambda text: {"query": text, "items": ["b"], "label_token_ids": [1, 2]},
+    ),
     "native": (
         NATIVE_GENERATE,
         lambda text: {"token_ids": list(text.encode()), "sampling_params": {"max_tokens": 1}},
     ),
 }
 POOLING_ROUTES = {
-    "/v1/embeddings": lambda text: {"input": text},
-    "/score": lambda text: {"queries": text, "documents": "b"},
-    "/rerank": lambda text: {"query": text, "documents": ["b"]},
+    "embed": {
+        "/v1/embeddings": lambda text: {"input": text},
+        "/v2/embed": lambda text: {"texts": [text], "embedding_types": ["float"]},
+        "/pooling": lambda text: {"input": text, "task": "embed"},
+    },
+    "rerank": {
+        "/score": lambda text: {"queries": text, "documents": "b"},
+        "/rerank": lambda text: {"query": text, "documents": ["b"]},
+    },
 }
 
 
@@ -68,7 +82,7 @@ class Callers:
         keys = yard.folder / "keys"
         keys.mkdir(exist_ok=True)
         # Each check takes two that have sent nothing, not even the opening of the chat template.
-        self._unused = [f"caller-{next(_serials)}" for _ in range(32)]
+        self._unused = [f"caller-{next(_serials)}" for _ in range(48)]
         for name in self._unused:
             (keys / name).write_text(f"sk-{name}")
         workers = [yard.worker(engine, pool=pool) for pool, engine in engines.items()]
@@ -113,13 +127,12 @@ def test_a_deployment_can_share_its_cache(yard, tiny_bridge):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("task", ["embed", "rerank"])
+@pytest.mark.parametrize("task", POOLING_ROUTES)
 def test_each_key_has_its_own_inputs_to_a_pooling_model(yard, tmp_path, tiny_model, task):
     with launch_bridge(tmp_path, *SMALL_BLOCKS, model=tiny_model, task=task) as engine:
         callers = Callers(yard, {"workers": engine.wait_ready()}, task=task)
-        for path, make_body in POOLING_ROUTES.items():
-            if (path == "/v1/embeddings") == (task == "embed"):
-                callers.assert_apart(path, make_body)
+        for path, make_body in POOLING_ROUTES[task].items():
+            callers.assert_apart(path, make_body)
 
 
 @pytest.mark.exhaustive

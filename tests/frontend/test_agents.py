@@ -191,6 +191,42 @@ def test_every_route_of_vllm_is_served_or_refused_with_a_reason(vllm_sdist, mock
         assert (reply.status_code, reason in reply.json()["error"]["message"]) == (404, True)
 
 
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        ({"query": "a", "items": ["b"] * 1025}, 400, "limits.choices"),
+        ({"query": [1] * 100_000, "items": [[1]] * 1000}, 413, "each document"),
+    ],
+)
+def test_scoring_is_held_to_the_limits_for_all_of_its_pairs(mock_frontend, body, status, cause):
+    reply = mock_frontend.client.post("/generative_scoring", json=body | {"label_token_ids": [1]})
+    assert (reply.status_code, cause in reply.text) == (status, True)
+
+
+def test_a_stream_in_which_the_server_may_run_tools_is_not_replayed(yard):
+    worker = yard.enter_context(ScriptedWorker(lambda _: [HttpReply(status=200, body=b"{}")]))
+    worker.card.server_settings = b'{"runs_tools": true}'
+    frontend = yard.frontend(worker).wait_for_workers()
+    for tools in ([{"type": "code_interpreter"}], TOOLS[RESPONSES]):
+        body = body_for(RESPONSES, "Hi", stream=True, tool_choice="none", truncation="auto")
+        frontend.client.post(RESPONSES, json=body | {"tools": tools})
+    assert [sent.HasField("replay") for sent in worker.forwarded] == [False, True]
+
+
+def test_a_forwarded_stream_is_not_drained_to_another_release_of_vllm(yard):
+    def forward(_):
+        yield HttpReply(status=200, content_type="text/event-stream", body=b"data: 1\n\n", note=b"one")
+        newer.state.phase, older.state.phase = "READY", "DRAINING"
+        older.closed.wait(2)
+        yield HttpReply(body=b"data: 2\n\n", note=b"two")
+
+    older = yard.enter_context(ScriptedWorker(forward, engine_version="1"))
+    newer = yard.enter_context(ScriptedWorker(phase="STARTING", engine_version="2", capabilities={"resume": True}))
+    frontend = yard.frontend(older, newer).wait_for_workers(1)
+    reply = frontend.client.post(MESSAGES, json=body_for(MESSAGES, "Hi", stream=True, vllm_xargs={"a": 1}))
+    assert (reply.text.split(), newer.forwarded) == (["data:", "1", "data:", "2"], [])
+
+
 def test_invocations_go_to_the_route_that_fits_their_body(mock_frontend):
     for body, kind in (({"prompt": "Hi"}, "text_completion"), (body_for(MESSAGES, "Hi"), "chat.completion")):
         assert (

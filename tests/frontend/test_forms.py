@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.frontends import Yard
+from tests.support.processes import eventually
 from tests.support.scripted import ScriptedWorker
 from tokenyard_api.stubs.link_pb2 import HttpReply
 
@@ -17,11 +18,12 @@ FILE = {"file": ("a.wav", AUDIO)}
 def served(tmp_path_factory):
     with Yard(tmp_path_factory.mktemp("forms")) as yard:
         worker = yard.enter_context(ScriptedWorker(lambda _: [HttpReply(status=200, body=b"{}")]))
-        yield yard.frontend(worker, task="transcribe", body_size=2**20).wait_for_workers().client, worker
+        frontend = yard.frontend(worker, task="transcribe", body_size=2**20).wait_for_workers()
+        yield frontend.client, worker, frontend
 
 
 def test_the_worker_gets_the_file_and_the_fields_unchanged(served):
-    client, worker = served
+    client, worker, _ = served
     fields = {"model": "m", "prompt": "東京\r\n", "timestamp_granularities[]": ["word", "segment"]}
     assert client.post(PATH, data=fields | {"stream": "False"}, files=FILE).is_success
     assert (json.loads(worker.forwarded[-1].body), worker.forwarded[-1].file) == (
@@ -53,3 +55,12 @@ def test_the_worker_gets_the_file_and_the_fields_unchanged(served):
 def test_a_bad_form_gets_an_error_that_names_the_cause(served, request_, status, cause):
     reply = served[0].post(PATH, **request_)
     assert (reply.status_code, cause in reply.json()["error"]["message"]) == (status, True), reply.text
+
+
+def test_a_malformed_header_stays_out_of_the_log(served):
+    client, _, frontend = served
+    form = b'--x\r\nContent-Disposition: form-data; name="file"; filename=my secret.ogg\r\n\r\na\r\n--x--\r\n'
+    headers = {"Content-Type": "multipart/form-data; boundary=x", "X-Request-Id": "odd"}
+    assert client.post(PATH, content=form, headers=headers).status_code == 400
+    eventually(lambda: '"odd"' in frontend.output())
+    assert "secret" not in frontend.output()

@@ -14,6 +14,9 @@ from tokenyard_frontend.memory import Reservation
 # The parser keeps Python's lock until it is done, even in a thread. These hold that to about 0.1 seconds.
 MOST_OBJECTS = 500_000
 MOST_VALUES = 2_000_000
+MOST_PAIRED_BYTES = 64 * 2**20
+_QUERIES = ("query", "queries", "text_1", "data_1")
+_DOCUMENTS = ("documents", "items", "text_2", "data_2")
 # In memory, with what validation makes of them. An empty list is 3 bytes of JSON.
 _OBJECT_BYTES = 160
 _VALUE_BYTES = 48
@@ -117,12 +120,27 @@ def _too_long(field: str | None, options: FrontendOptions) -> ApiError:
     return ApiError(400, problem, field)
 
 
+def check_pairs(body: dict[str, Any]) -> None:
+    """vLLM builds every pair of a query and a document before it runs any."""
+    query, documents = (next((body[f] for f in fields if f in body), None) for fields in (_QUERIES, _DOCUMENTS))
+    if query and isinstance(documents, list):
+        size = len(msgspec.json.encode(query))
+        # A list of as many queries pairs each with one document.
+        is_one_each = isinstance(query, list) and len(query) == len(documents) and type(query[0]) is not int
+        if not is_one_each and size * len(documents) > MOST_PAIRED_BYTES:
+            problem = f"Repeated for each document, the query would take over {MOST_PAIRED_BYTES} bytes."
+            raise ApiError(413, f"{problem} Send fewer documents at once.")
+
+
 def count_choices(body: dict[str, Any], options: FrontendOptions) -> int:
     prompt, sampling = body.get("prompt"), body.get("sampling_params")
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
     # A batch of chats.
     if isinstance(chats := body.get("messages"), list) and chats and isinstance(chats[0], list):
         prompts = len(chats)
+    # Each item is scored behind its own copy of the query.
+    if "label_token_ids" in body and isinstance(items := body.get("items"), list):
+        prompts = len(items)
     asked = [body.get("n"), sampling.get("n") if isinstance(sampling, dict) else None]
     choices = prompts * max(map(_as_count, asked))
     if choices > options.choices:

@@ -12,6 +12,7 @@ from tokenyard_api.stubs.link_pb2 import HttpReply, HttpRequest
 from tokenyard_frontend.dialects import sizes
 from tokenyard_frontend.dialects.errors import read_error
 from tokenyard_frontend.dialects.replies import Body, Events
+from tokenyard_frontend.dialects.responses.request import has_only_functions
 from tokenyard_frontend.execution import stored
 from tokenyard_frontend.execution.forward import Forward
 from tokenyard_frontend.models.model import Model
@@ -21,6 +22,11 @@ from tokenyard_frontend.request import Request, Usage
 _OPENINGS = (b"event: response.created\n", b"event: response.in_progress\n")
 _ERRORS = (b'data: {"error"', b"event: error")
 _EVENT_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
+# These handlers do not read the header.
+_PRIORITY_IN_BODY = {
+    *(path for task in ("embed", "rerank", "classify") for path in forwarding.ROUTES[task]),
+    *("/v1/chat/completions/batch", "/generative_scoring"),
+} - {"/v1/decisions"}
 # Only the engine knows a prompt's tokens.
 _BYTES_PER_TOKEN = 4
 
@@ -64,13 +70,16 @@ class ForwardedReply:
             # With an id of its own choice, a client could replace another's response.
             request.body["request_id"] = stored.new_id(request.caller)
         self._events = events
-        self.work = [Forward(request, _message_for(request), self)]
-        self.begin("")
+        self.work = [Forward(request, _message_for(request), self, _replays(request, model))]
+        self._adapter = ""
+        self._forget_attempt()
 
     def begin(self, adapter: str) -> None:
         self._adapter = adapter
-        if self._events.begun:
-            return
+        if not self._events.begun:
+            self._forget_attempt()
+
+    def _forget_attempt(self) -> None:
         self._status = 0
         self._content_type = ""
         self._error: ApiError | None = None
@@ -131,6 +140,16 @@ class ForwardedReply:
         return content.replace(self._adapter.encode(), self._request.body["model"].encode())
 
 
+def _replays(request: Request, model: Model) -> bool:
+    """A stored response is on one worker only, and a replay would run the server's own tools again."""
+    body = request.body
+    if request.route == forwarding.RESPONSES:
+        may_run_tools = model.settings.runs_tools and not has_only_functions(body)
+        if may_run_tools or body.get("previous_response_id"):
+            return False
+    return body.get("stream") is True
+
+
 def _message_for(request: Request) -> HttpRequest:
     if request.route == forwarding.TOKENIZER_INFO:
         return HttpRequest(method="GET", path=request.route)
@@ -142,8 +161,7 @@ def _message_for(request: Request) -> HttpRequest:
         headers["x-request-id"] = request.id
     if request.priority:
         headers["x-vllm-priority"] = str(request.priority)
-        # The handlers of the other tasks do not read the header.
-        if request.route not in forwarding.ROUTES["generate"]:
+        if request.route in _PRIORITY_IN_BODY:
             fields["priority"] = request.priority
     # Never the client's own bytes: vLLM gets exactly what was checked, with the images and the salt in it.
     body = msgspec.json.encode(fields)

@@ -9,6 +9,7 @@ from tokenyard_frontend.dialects.endpoints import ENDPOINTS, FastPath
 from tokenyard_frontend.dialects.forwarded import ForwardedReply
 from tokenyard_frontend.dialects.replies import Events, Reply
 from tokenyard_frontend.dialects.requests import convert
+from tokenyard_frontend.dialects.responses.request import has_only_functions
 from tokenyard_frontend.models.conversation import EngineOnly
 from tokenyard_frontend.models.model import Model
 from tokenyard_frontend.request import Request
@@ -68,4 +69,4 @@ def _choose(request: Request, model: Model, capabilities: Capabilities) -> FastP
 def _responses_in_engine(request: Request, model: Model) -> EngineOnly | None:
     if model.settings.stores_responses and request.body.get("store", True):
         return EngineOnly.for_field("store")
-    return EngineOnly.for_field("tools") if model.settings.runs_tools and request.body.get("tools") else None
+    return EngineOnly.for_field("tools") if model.settings.runs_tools and not has_only_functions(request.body) else None

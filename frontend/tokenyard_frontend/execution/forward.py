@@ -57,8 +57,8 @@ class ForwardSink(Protocol):
 class Forward:
     """One forwarded request, as a piece of work."""
 
-    def __init__(self, request: Request, message: HttpRequest, sink: ForwardSink) -> None:
-        """`message` is what a worker gets that does all of the work itself."""
+    def __init__(self, request: Request, message: HttpRequest, sink: ForwardSink, replays: bool) -> None:
+        """`message` is what a worker gets that does all of the work itself. Only a stream `replays`."""
         self._request = request
         self._message = message
         self._sink = sink
@@ -68,10 +68,8 @@ class Forward:
         # Whether the client has seen part of the answer.
         self._seen = False
         self._notes = bytearray()
-        # A stored response is on one worker only.
-        streams = request.body.get("stream") is True and not request.body.get("previous_response_id")
         # The seed is secret, because ids come from it.
-        self._replay = Replay(seed=token_bytes(16), started=time.time()) if streams else None
+        self._replay = Replay(seed=token_bytes(16), started=time.time()) if replays else None
 
     @property
     def usage(self) -> Usage:
@@ -94,16 +92,21 @@ class Forward:
         elif capabilities.kv_transfer and request.route in _LIMITS:
             possible = _one_transfer_serves(request.body)
             prefills = prefill.is_worthwhile(fleet, lease, self._prompt.tokens, self._hits, possible)
-        for with_encoders, with_prefill in ((encodes, prefills), (encodes, False), (False, False)):
-            encoded = await encode(fleet.encode, lease, request) if with_encoders else NOT_ENCODED
-            blocks = await self._prefill(lease, fleet, encoded) if with_prefill else None
-            if await self._decode_from(encoded, blocks, lease):
-                break
-        else:
+        answered = (
+            await self._try(lease, fleet, encodes=encodes, prefills=prefills)
+            or await self._try(lease, fleet, encodes=encodes, prefills=False)
+            or await self._try(lease, fleet, encodes=False, prefills=False)
+        )
+        if not answered:
             raise WorkerError(StatusCode.INTERNAL, "The engine failed during generation.")
         self.done = True
         if worker.bit and request.route in _LIMITS and self._status == 200:
             worker.recent_prompts.remember(self._prompt)
+
+    async def _try(self, lease: Lease, fleet: Fleet, encodes: bool, prefills: bool) -> bool:
+        encoded = await encode(fleet.encode, lease, self._request) if encodes else NOT_ENCODED
+        blocks = await self._prefill(lease, fleet, encoded) if prefills else None
+        return await self._decode_from(encoded, blocks, lease)
 
     @cached_property
     def _prompt(self) -> PrefixHashes:
@@ -169,17 +172,17 @@ class Forward:
             message.replay.CopyFrom(self._replay)
             message.replay.notes = bytes(self._notes)
         lease.sent = True
-        can_continue = True
+        all_noted = True
         async with aclosing(lease.worker.forward(message)) as replies:
             async for reply in replies:
                 self._status = reply.status or self._status
                 has_advanced = reply.output_tokens > self.usage.output
-                can_continue = can_continue and bool(reply.note or not reply.body)
+                all_noted = all_noted and bool(reply.note or not reply.body)
                 self._request.memory.grow_in_lumps(2 * len(reply.note))
                 self._notes += reply.note
                 self._seen = self._sink.take(reply)
                 if self._seen:
-                    lease.mobility = Mobility.CONTINUES if can_continue else Mobility.FIXED
+                    lease.mobility = Mobility.CONTINUES if all_noted else Mobility.FIXED
                 if has_advanced or (self._seen and reply.body):
                     lease.note_answer()
         if not self._status:

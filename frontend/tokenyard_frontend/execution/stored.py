@@ -21,6 +21,7 @@ from tokenyard_frontend.workers.worker import Worker
 
 _FIELD = "previous_response_id"
 _ID = re.compile(r"resp_([0-9a-f]{32})[0-9a-f]{16}")
+_ANSWER_SECONDS = 5
 _ADVICE = "Send the whole conversation in `input`: most clients do with `store: false`."
 
 
@@ -48,7 +49,7 @@ def _id_for(caller: str, random: str) -> str:
 
 
 async def _holder(response: str, workers: list[Worker]) -> Worker | None:
-    """The first to say yes, so that a frozen worker holds nobody up."""
+    """The first to say yes. A frozen worker delays only a request that finds none."""
     questions = [asyncio.create_task(_if_it_holds(response, worker)) for worker in workers]
     try:
         for answer in asyncio.as_completed(questions):
@@ -62,8 +63,8 @@ async def _holder(response: str, workers: list[Worker]) -> Worker | None:
 
 async def _if_it_holds(response: str, worker: Worker) -> Worker | None:
     question = HttpRequest(method="GET", path=f"{forwarding.RESPONSES}/{response}")
-    with suppress(WorkerError):
-        async with aclosing(worker.forward(question)) as replies:
+    with suppress(WorkerError, TimeoutError):
+        async with asyncio.timeout(_ANSWER_SECONDS), aclosing(worker.forward(question)) as replies:
             async for reply in replies:
                 return worker if reply.status == 200 else None
     return None

@@ -2,9 +2,10 @@
 
 import asyncio
 import io
+import warnings
 from typing import Any, NamedTuple
 
-from aiohttp import BodyPartReader, web
+from aiohttp import BadContentDispositionHeader, BadContentDispositionParam, BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from tokenyard_api.errors import ApiError
@@ -16,6 +17,10 @@ _MOST_FIELDS = 64
 _MOST_FIELD_BYTES = 2**16
 _CHUNK_BYTES = 2**16
 _TRUE = ("true", "1", "yes", "on")
+
+# These would put the client's text into the log, and Python would remember each one.
+warnings.filterwarnings("ignore", category=BadContentDispositionHeader)
+warnings.filterwarnings("ignore", category=BadContentDispositionParam)
 
 
 class Form(NamedTuple):

@@ -68,6 +68,7 @@ def _parse(raw: bytes, endpoint: Endpoint, options: FrontendOptions, memory: Res
     if not isinstance(body.get("model"), str | None):
         raise ApiError(400, "`model` must be a string.", "model")
     forwarding.guard(body, options.multimodal, urls=True)
+    limits.check_pairs(body)
     if endpoint.refuse_impossible:
         endpoint.refuse_impossible(body)
     return body

@@ -185,6 +185,13 @@ def engine_only(body: Json) -> EngineOnly | None:
     return requests.engine_field(body, _ENGINE_FIELDS) or engine_only_argument(arguments)
 
 
+def has_only_functions(body: Json) -> bool:
+    """Whether all of its tools are for the client to run."""
+    tools = body.get("tools")
+    kinds = [tool.get("type") for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else []
+    return all(kind in ("function", "namespace", "custom") for kind in kinds)
+
+
 def _is_plain(item: Json, last: bool) -> bool:
     kind = item.get("type", "message")
     parts = item.get("output" if kind == "function_call_output" else "content")

@@ -99,7 +99,8 @@ def _reasoning_parsers(chat: Chat, model_type: str) -> list[str]:
     if not re.search("think|thought|reason", chat.template, re.IGNORECASE):
         return []
     names = _in_order(ReasoningParserManager.list_registered(), model_type, _USUAL_REASONING_PARSERS)
-    return [name for name in names if _holds(_reads_thoughts, chat, Parsers(reasoning=name))]
+    passed = [name for name in names if _holds(_reads_thoughts, chat, Parsers(reasoning=name))]
+    return [name for name in passed if _holds(_heeds_only_real_switches, chat, Parsers(reasoning=name))] or passed
 
 
 def _for_tools(chat: Chat, reasoning: list[str], model_type: str) -> Parsers | None:
@@ -129,6 +130,13 @@ def _reads_thoughts(chat: Chat, parsers: Parsers) -> bool:
         _reads_thought(mode, parsers) if _thinks(mode, parsers) else _reads_bare_answer(mode, parsers)
         for mode in (chat, on, off)
     )
+
+
+def _heeds_only_real_switches(chat: Chat, parsers: Parsers) -> bool:
+    """A request may say `enable_thinking: false` to a template that ignores it, and still thinks."""
+    modes = (replace(chat, arguments=chat.arguments | off) for _, off in _SWITCHES)
+    ignored = (mode for mode in modes if _holds(lambda each: each.prompt() == chat.prompt(), mode))
+    return not _thinks(chat, parsers) or all(_reads_thought(mode, parsers) for mode in ignored)
 
 
 def _reads_calls(chat: Chat, parsers: Parsers, call: Json) -> bool:

@@ -2,6 +2,9 @@
 
 They go through vLLM's own output processor, in the same chunks as before. So its detokenizer and its stop
 strings are where they were, and so are the parsers, whose results depend on how their input is cut.
+
+A recorded request is added to that processor as usual, but held back from the engine core. `_Outputs` plays
+the past outputs, and then sends the request to the core with their tokens.
 """
 
 import asyncio
