@@ -78,7 +78,7 @@ def together(yard: Any, seconds: float) -> list[Check]:
         watched = thread.submit(watch, frontend, cap, done)
         try:
             eventually(lambda: f'"running":{streams.STREAMS},"queued"' in frontend.status("/status"))
-            faster = ("--tokens-per-step=50", "--max-num-seqs=64")
+            faster = ("--tokens-per-step=500", "--max-num-seqs=64")
             yard.enter_context(launch_mock(yard.folder, *flags, *faster, listen=second.engine.address))
             frontend.wait_for_workers(2)
             calm = time.monotonic()

@@ -26,8 +26,11 @@ KINDS: dict[str, Callable[[int], Request]] = {
         {"prompt": "tide " * n * 200_000, "truncate_prompt_tokens": 1000}
     ),
     "1,000 choices": lambda n: request({"prompt": "x", "n": n * 100}),
-    "1,000 prompts and a `session_id` of 100 KB": lambda n: request(
-        {"prompt": ["x"] * n * 100, "session_id": "s" * n * 10_000}
+    "1,000 prompts and a `session_id` of 1,000 characters": lambda n: request(
+        {"prompt": ["x"] * n * 100, "session_id": "s" * n * 100}
+    ),
+    "1,000 prompts, each with the same 100 KB regex": lambda n: request(
+        {"prompt": ["x"] * n * 100, "structured_outputs": {"regex": "s" * 100_000}}
     ),
     "120,000 tokens with `stop`": lambda n: request(
         {"prompt": "x", "max_tokens": n * 12_000, "ignore_eos": True, "stop": "never"}

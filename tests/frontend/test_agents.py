@@ -221,7 +221,9 @@ def test_a_forwarded_stream_is_not_drained_to_another_release_of_vllm(yard):
         yield HttpReply(body=b"data: 2\n\n", note=b"two")
 
     older = yard.enter_context(ScriptedWorker(forward, engine_version="1"))
-    newer = yard.enter_context(ScriptedWorker(phase="STARTING", engine_version="2", capabilities={"resume": True}))
+    newer = yard.enter_context(
+        ScriptedWorker(phase="STARTING", engine_version="2", capabilities={"resume": True})
+    )
     frontend = yard.frontend(older, newer).wait_for_workers(1)
     reply = frontend.client.post(MESSAGES, json=body_for(MESSAGES, "Hi", stream=True, vllm_xargs={"a": 1}))
     assert (reply.text.split(), newer.forwarded) == (["data:", "1", "data:", "2"], [])

@@ -61,6 +61,23 @@ def test_bodies_beyond_the_budget_get_429_and_a_small_request_passes(frontend):
     eventually(lambda: reserved(frontend) == 0)
 
 
+def test_a_gzip_body_without_room_is_refused_before_it_is_unpacked(yard, worker):
+    frontend = yard.frontend(worker, memory_budget=8 * MIB).wait_for_workers()
+    broken = b"no gzip at all" + (50 * MIB).to_bytes(4, "little")
+    reply = frontend.client.post(TEXT, content=broken, headers=JSON | {"Content-Encoding": "gzip"})
+    assert reply.status_code == 413 and "frontend.limits.memory" in reply.text
+
+
+def test_what_each_choice_repeats_is_limited(frontend):
+    reply = frontend.complete("x", n=1024, structured_outputs={"regex": "s" * 300_000})
+    assert reply.status_code == 413 and "each choice" in reply.text
+
+
+@pytest.mark.parametrize(("length", "status"), [(1024, 200), (1025, 400)])
+def test_a_session_id_is_limited(frontend, length, status):
+    assert frontend.complete("x", session_id="s" * length).status_code == status
+
+
 def test_the_largest_body_fits_the_default_budget(frontend):
     body = json.dumps({"prompt": "é🚂", "unknown": "x" * (60 * MIB - 100)}).encode()
     assert frontend.client.post(TEXT, content=body, headers=JSON).is_success

@@ -15,6 +15,8 @@ from tokenyard_frontend.memory import Reservation
 MOST_OBJECTS = 500_000
 MOST_VALUES = 2_000_000
 MOST_PAIRED_BYTES = 64 * 2**20
+# vLLM repeats it in the KV events of each choice.
+MOST_SESSION_CHARACTERS = 1024
 _QUERIES = ("query", "queries", "text_1", "data_1")
 _DOCUMENTS = ("documents", "items", "text_2", "data_2")
 # In memory, with what validation makes of them. An empty list is 3 bytes of JSON.
@@ -120,9 +122,16 @@ def _too_long(field: str | None, options: FrontendOptions) -> ApiError:
     return ApiError(400, problem, field)
 
 
+def check_session(session: object) -> None:
+    if isinstance(session, str) and len(session) > MOST_SESSION_CHARACTERS:
+        raise ApiError(400, f"`session_id` may have {MOST_SESSION_CHARACTERS} characters.", "session_id")
+
+
 def check_pairs(body: dict[str, Any]) -> None:
     """vLLM builds every pair of a query and a document before it runs any."""
-    query, documents = (next((body[f] for f in fields if f in body), None) for fields in (_QUERIES, _DOCUMENTS))
+    query, documents = (
+        next((body[f] for f in fields if f in body), None) for fields in (_QUERIES, _DOCUMENTS)
+    )
     if query and isinstance(documents, list):
         size = len(msgspec.json.encode(query))
         # A list of as many queries pairs each with one document.

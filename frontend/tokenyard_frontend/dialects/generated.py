@@ -31,6 +31,8 @@ _TOKEN_BYTES = 64
 _OBJECT_BYTES = 512
 # Logprobs take this many times their size on the link as JSON, and about as much while they are parsed.
 _SPAN_GROWTH = 6
+# To an engine, each choice is a request of its own, with a copy of the tools, the schema and the biases.
+_MOST_REPEATED_BYTES = 256 * 2**20
 
 
 class GeneratedReply(ABC):
@@ -98,6 +100,9 @@ class GeneratedReply(ABC):
         if not start.request.HasField("session_id") and (session := given.headers.get("x-session-id")):
             start.request.session_id = session
         template = Template(start)
+        if given.choices * template.size > _MOST_REPEATED_BYTES:
+            problem = f"Repeated for each choice, the settings would take over {_MOST_REPEATED_BYTES} bytes."
+            raise ApiError(413, f"{problem} Ask for fewer choices at once.")
         given.memory.grow(template.size)
         return template
 

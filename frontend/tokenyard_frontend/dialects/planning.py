@@ -69,4 +69,8 @@ def _choose(request: Request, model: Model, capabilities: Capabilities) -> FastP
 def _responses_in_engine(request: Request, model: Model) -> EngineOnly | None:
     if model.settings.stores_responses and request.body.get("store", True):
         return EngineOnly.for_field("store")
-    return EngineOnly.for_field("tools") if model.settings.runs_tools and not has_only_functions(request.body) else None
+    return (
+        EngineOnly.for_field("tools")
+        if model.settings.runs_tools and not has_only_functions(request.body)
+        else None
+    )

@@ -24,7 +24,7 @@ else:
 
 # While a request is prepared, its body exists as bytes, as parsed text, as a prompt and as a message.
 COPIES = 5
-_PIECE_BYTES = 2**18
+_PIECE_BYTES = 2**20
 _LARGE_BYTES = 2**20
 # HTTP allows windows of 8 MiB (RFC 9659). A frame could otherwise ask for 128 MiB.
 _ZSTD_OPTIONS = {int(zstd.DecompressionParameter.window_log_max): 23}
@@ -87,9 +87,12 @@ async def _decompress(packed: bytes, encoding: str, options: FrontendOptions, me
         await append(body, piece, options, memory)
         return bool(piece)
 
+    # A gzip body ends with its size. That only saves work: one that lies is found out a little later.
+    announced = int.from_bytes(packed[-4:], "little") if encoding == "gzip" else 0
+    if is_large := _LARGE_BYTES < announced <= options.body_size:
+        await memory.wait_to_grow(COPIES * announced)
+        memory.shrink(COPIES * announced)
     try:
-        # A gzip body ends with its size. That only saves work: one that lies is found out a little later.
-        is_large = encoding == "gzip" and int.from_bytes(packed[-4:], "little") > _LARGE_BYTES
         while not is_large and await append_next():
             is_large = body.tell() > _LARGE_BYTES
         if is_large:

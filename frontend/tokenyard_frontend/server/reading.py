@@ -25,6 +25,7 @@ async def read_request(
     call: Call, endpoint: Endpoint, options: FrontendOptions, memory: Reservation, pacer: cpu.Pacer
 ) -> Request:
     raw, body = await _read_body(call, endpoint, options, memory, pacer)
+    limits.check_session(body.get("session_id"))
     choices = limits.count_choices(body, options)
     memory.grow(choices * _CHOICE_BYTES)
     if options.api_keys and not options.share_cache:

@@ -100,7 +100,9 @@ def _reasoning_parsers(chat: Chat, model_type: str) -> list[str]:
         return []
     names = _in_order(ReasoningParserManager.list_registered(), model_type, _USUAL_REASONING_PARSERS)
     passed = [name for name in names if _holds(_reads_thoughts, chat, Parsers(reasoning=name))]
-    return [name for name in passed if _holds(_heeds_only_real_switches, chat, Parsers(reasoning=name))] or passed
+    return [
+        name for name in passed if _holds(_heeds_only_real_switches, chat, Parsers(reasoning=name))
+    ] or passed
 
 
 def _for_tools(chat: Chat, reasoning: list[str], model_type: str) -> Parsers | None:
