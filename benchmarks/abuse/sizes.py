@@ -29,8 +29,8 @@ KINDS: dict[str, Callable[[int], Request]] = {
     "1,000 prompts and a `session_id` of 1,000 characters": lambda n: request(
         {"prompt": ["x"] * n * 100, "session_id": "s" * n * 100}
     ),
-    "1,000 prompts, each with the same 100 KB regex": lambda n: request(
-        {"prompt": ["x"] * n * 100, "structured_outputs": {"regex": "s" * 100_000}}
+    "1,000 prompts, each with the same 100,000 `allowed_token_ids`": lambda n: request(
+        {"prompt": ["x"] * n * 100, "allowed_token_ids": [*range(100)] * 1000, "max_tokens": 1}
     ),
     "120,000 tokens with `stop`": lambda n: request(
         {"prompt": "x", "max_tokens": n * 12_000, "ignore_eos": True, "stop": "never"}

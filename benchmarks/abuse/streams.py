@@ -49,7 +49,8 @@ async def _run(port: int, stop: Event) -> list[Stream]:
 async def _read(port: int, number: int, reads: list[tuple[float, bytes]]) -> None:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     endless = {"model": MODEL, "stream": True, "ignore_eos": True, "max_tokens": 100_000}
-    sent = request({"prompt": f"Stream {number}", **endless})
+    # With their ids, the tokens within a character get events too, so that a calm gap is one step.
+    sent = request({"prompt": f"Stream {number}", "return_token_ids": True, **endless})
     writer.write(sent.head + sent.body)
     with suppress(OSError):
         while data := await reader.read(2**16):

@@ -94,6 +94,6 @@ def test_what_the_choices_of_a_request_share_exists_once(yard):
 
     before = peak_mib()
     with ExitStack() as stack:
-        send(stack, frontend, {"prompt": [HOLD] * 512, "structured_outputs": {"regex": "s" * 500_000}})
+        send(stack, frontend, {"prompt": [HOLD] * 512, "allowed_token_ids": [*range(100)] * 4500})
         eventually(lambda: frontend.report().queued > 500 and frontend.report().running)
         assert peak_mib() - before < 100
