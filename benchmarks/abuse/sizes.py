@@ -43,7 +43,8 @@ KINDS: dict[str, Callable[[int], Request]] = {
         {"prompt": "tide " * n * 1000, "echo": True, "logprobs": 5, "stream": True}
     ),
 }
-_RUNS = 3
+# The smaller requests take a few milliseconds, which fewer runs do not measure steadily.
+_RUNS = 8
 
 
 class Cost(NamedTuple):

@@ -100,9 +100,9 @@ def _reasoning_parsers(chat: Chat, model_type: str) -> list[str]:
         return []
     names = _in_order(ReasoningParserManager.list_registered(), model_type, _USUAL_REASONING_PARSERS)
     passed = [name for name in names if _holds(_reads_thoughts, chat, Parsers(reasoning=name))]
-    return [
-        name for name in passed if _holds(_heeds_only_real_switches, chat, Parsers(reasoning=name))
-    ] or passed
+    if _switched(chat):
+        return passed
+    return [name for name in passed if _holds(_ignores_switches, chat, Parsers(reasoning=name))] or passed
 
 
 def _for_tools(chat: Chat, reasoning: list[str], model_type: str) -> Parsers | None:
@@ -134,8 +134,8 @@ def _reads_thoughts(chat: Chat, parsers: Parsers) -> bool:
     )
 
 
-def _heeds_only_real_switches(chat: Chat, parsers: Parsers) -> bool:
-    """A request may say `enable_thinking: false` to a template that ignores it, and still thinks."""
+def _ignores_switches(chat: Chat, parsers: Parsers) -> bool:
+    """A request may say `enable_thinking: false` to a template that has no such switch, and still thinks."""
     modes = (replace(chat, arguments=chat.arguments | off) for _, off in _SWITCHES)
     ignored = (mode for mode in modes if _holds(lambda each: each.prompt() == chat.prompt(), mode))
     return not _thinks(chat, parsers) or all(_reads_thought(mode, parsers) for mode in ignored)
