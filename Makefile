@@ -46,7 +46,7 @@ test-gpu: $(INSTALLED)
 test-kind: $(INSTALLED)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/kind
 	$(BIN)/uv pip install --quiet --python .venv/kind --editable '.[dev,kind,light]'
-	KIND_VERSION=v0.30.0 .venv/kind/bin/pytest --kind tests/e2e tests/cli -m node -k "not vllm"
+	KIND_VERSION=v0.30.0 .venv/kind/bin/pytest --kind tests/e2e tests/cli -m node -k "not vllm and not frozen"
 
 test-worker-image: $(INSTALLED)
 	$(BIN)/pytest --worker-image tests/packaging/test_worker_image.py

@@ -101,9 +101,10 @@ def check_flags(options: BridgeOptions, words: Sequence[str]) -> None:
     """What can be told without the model, and without the files that only the pod has."""
     parser = _parser_for(options)
     # vLLM reads the file of a `--config` that stands alone, and takes this form as an ordinary flag.
-    text = "\0".join(words).replace("--config\0", "--config=")
+    remaining = iter(words)
+    joined = [f"{word}={next(remaining, '')}" if word == "--config" else word for word in remaining]
     with blaming_flags():
-        args = parser.parse_args(text.split("\0") if words else [])
+        args = parser.parse_args(joined)
         _refuse_unusable(args, parser)
         args.enable_auto_tool_choice = bool(args.tool_call_parser and not args.tool_parser_plugin)
         args.structured_outputs_config.reasoning_parser = (
