@@ -38,6 +38,8 @@ def kopf_settings() -> kopf.OperatorSettings:
     settings.persistence.progress_storage = kopf.MultiProgressStorage([])
     # Scanning needs rights over the whole cluster.
     settings.scanning.disabled = True
+    # Until then, kopf's worker for an object holds the whole of its last event.
+    settings.queueing.idle_timeout = 0.5
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 10
