@@ -1,17 +1,20 @@
 """How many published `vllm serve` commands, pasted into `engine.args`, give the flags that bash would.
 
-It reads the code blocks of Markdown files. Bash only splits them: it is restricted, has no programs, and
-is not given a command with a substitution, a pipe or a redirection. Such a one counts as missed.
-A placeholder for the model is filled in, as `spec.model` does.
+It reads the code blocks in the guides of vLLM's recipes. Bash only splits them: it is restricted, has no
+programs, and is not given a command with a substitution, a pipe or a redirection. Such a one counts as
+missed. A placeholder for the model is filled in, as `spec.model` does.
 """
 
 import argparse
 import re
 import shutil
 import subprocess
+import tarfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+
+import yaml
 
 from tokenyard_api.resource.spec import Engine, Spec
 from tokenyard_cli.up.environment import expand
@@ -26,6 +29,14 @@ _COMMAND = re.compile(
 _SETTING = re.compile(r"^[ \t]*((?:export )?\w+=\S+)[ \t]*$", re.MULTILINE)
 _NO_MODEL = re.compile(r"""vllm serve +(<.*?>|"?\$[{\w}]+"?|\.\.\.)(?=\s|$)""")
 _MORE_THAN_WORDS = re.compile(r"\$\(|`|[|<>;]")
+
+
+def guides(sdist: Path) -> Iterator[str]:
+    with tarfile.open(sdist) as files:
+        for member in files:
+            is_recipe = "/recipes/models/" in member.name and member.name.endswith(".yaml")
+            if is_recipe and (file := files.extractfile(member)):
+                yield yaml.safe_load(file).get("guide", "")
 
 
 def commands(text: str) -> Iterator[str]:
@@ -69,9 +80,9 @@ def outcome(items: list[str]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.operator_pasting", description=__doc__)
-    parser.add_argument("folder", type=Path, help="such as a checkout of vllm-project/recipes")
-    files = sorted(parser.parse_args().folder.rglob("*.md"))
-    found = list(dict.fromkeys(command for file in files for command in commands(file.read_text())))
+    parser.add_argument("sdist", type=Path, help="as scripts/vllm_sdist.py fetches it")
+    texts = guides(parser.parse_args().sdist)
+    found = list(dict.fromkeys(command for text in texts for command in commands(text)))
     for form, outcomes in {
         "as one item": [outcome([command]) for command in found],
         "as an item for each line": [outcome([line.strip() for line in c.splitlines()]) for c in found],
