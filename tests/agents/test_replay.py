@@ -72,13 +72,19 @@ def test_thoughts_and_calls_continue_after_every_piece(engine, scripts, path):
         (CHAT, {"stream_interval": 3}),
         (
             RESPONSES,
-            {"include": ["message.output_text.logprobs"], "top_logprobs": 1, "max_output_tokens": 12},
+            {"include": ["message.output_text.logprobs"], "top_logprobs": 1, "max_output_tokens": 7},
         ),
     ],
     ids=["stop", "choices", "interval", "logprobs"],
 )
 def test_other_options_continue_after_every_piece(engine, scripts, path, fields):
-    stream = Stream(engine, path, body_for(path, scripts.write("words", WORDS), stream=True) | fields)
+    # What vLLM counts and scores around a thought's end, or in Responses for a token without text, depends on
+    # how many tokens an output happens to hold.
+    words = "One, 東京, two, three, four." if path == CHAT else "One, two, three, four."
+    fields = fields | {"chat_template_kwargs": {"enable_thinking": False}}
+    stream = Stream(
+        engine, path, body_for(path, scripts.write(f"plain{len(words)}", words), stream=True) | fields
+    )
     assert "One" in str(stream.assert_continues_from_anywhere())
 
 

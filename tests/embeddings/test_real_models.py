@@ -163,7 +163,7 @@ def test_vllms_other_routes_for_embeddings_answer_as_it_does(engines):
     ):
         ours, theirs = (read(server.client.post(path, json=body).json()) for server in (frontend, oracle))
         assert ours == pytest.approx(theirs, abs=1e-5)
-    assert frontend.client.get("/tokenizer_info").json()["tokenizer_class"].startswith("Bert")
+    assert frontend.client.get("/tokenizer_info").json()["tokenizer_class"].endswith("BertTokenizer")
 
 
 def test_every_field_of_vllms_request_is_honoured_or_left_to_vllm(engines):
