@@ -153,11 +153,16 @@ def test_each_key_has_its_own_images(yard, engines_by_pool, pools):
         image = image_part(picture(tuple((next(_serials) * 7919 % 2**24).to_bytes(3))), uuid="same")
         url = image["image_url"]["url"]
         source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
-        part = {"type": "input_image", "image_url": url, "detail": "auto"}
+        # The text fills the image's block. A worker that got that from a prefill has never run the tower.
+        text = new_text()
+        parts = [
+            {"type": "input_image", "image_url": url, "detail": "auto"},
+            {"type": "input_text", "text": text},
+        ]
         body = {
-            "/v1/chat/completions": chat(image, text_part(new_text())),
-            "/v1/responses": {"input": [{"role": "user", "content": [part]}], "max_output_tokens": 1},
-            "/v1/messages": chat({"type": "image", "source": source}),
+            "/v1/chat/completions": chat(image, text_part(text)),
+            "/v1/responses": {"input": [{"role": "user", "content": parts}], "max_output_tokens": 1},
+            "/v1/messages": chat({"type": "image", "source": source}, text_part(text)),
         }[path]
         first, second = callers.new_pair()
         ann, bob, ann_again = (
