@@ -77,7 +77,9 @@ def assert_same(cases, theirs, ours, excused=lambda status, reply: False):
         if status == 200:
             same = _close(their_reply, reply)
         else:
-            same = status == their_status and reply["error"].keys() == their_reply["error"].keys()
+            # vLLM gives some errors of this route in OpenAI's shape. Ours all have Anthropic's.
+            fields = {"type", "message"} if case[0] == "/v1/messages" else their_reply["error"].keys()
+            same = status == their_status and reply["error"].keys() == fields
         if not (same or excused(status, reply)):
             shown = {"request": case, "vllm serve": (their_status, their_reply), "ours": (status, reply)}
             found.append(pformat(shown, width=160, compact=True, sort_dicts=False)[:5000])
