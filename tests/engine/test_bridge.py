@@ -226,7 +226,7 @@ def test_metrics_are_vllms(bridge):
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
-        ("/invocations", {"prompt": "Hi"}, 404, "/invocations"),
+        ("/reset_prefix_cache", {"reset": True}, 404, "/reset_prefix_cache"),
         ("/v1/embeddings", {"input": "Hi"}, 404, "/v1/embeddings"),
         ("/v1/completions", {"prompt": "Hi", "kv_transfer_params": {"a": 1}}, 400, "kv_transfer_params"),
         ("/v1/completions", {"prompt": "Hi", "vllm_xargs": {"tokenyard_sent": [1]}}, 400, "tokenyard_sent"),

@@ -84,11 +84,11 @@ def test_the_crd_is_upgraded_with_the_chart_and_survives_it(control_plane, opera
         control_plane.helm("uninstall", "tokenyard", "-n", "tokenyard")
         assert kube.exists(KIND, "chat")
         # As an older release would have left it.
-        field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/cache"
+        field = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/admits"
         older = json.dumps([{"op": "remove", "path": field}])
         control_plane.kubectl("patch", crd, "--type=json", "--field-manager=older", "-p", older)
         operator.install("--force-conflicts")
-    assert "cache" in control_plane.kubectl("get", crd, "-o", "jsonpath={..spec.properties.cache}")
+    assert control_plane.kubectl("get", crd, "-o", "jsonpath={..status.properties.admits}")
 
 
 def test_it_works_as_a_subchart_and_takes_the_usual_values_for_its_pod(cluster_tools, tmp_path):
