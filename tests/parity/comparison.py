@@ -70,6 +70,11 @@ def _close(a, b):
     return abs(a - b) < 1e-3 if isinstance(a, float) and isinstance(b, float) else a == b
 
 
+def _error_fields(path, their_reply):
+    """vLLM gives some errors of Messages in OpenAI's shape. Ours all have Anthropic's."""
+    return {"type", "message"} if path == "/v1/messages" else their_reply["error"].keys()
+
+
 def assert_same(cases, theirs, ours, excused=lambda status, reply: False):
     found = []
     for case, wanted, got in zip(cases, theirs, ours, strict=True):
@@ -77,9 +82,7 @@ def assert_same(cases, theirs, ours, excused=lambda status, reply: False):
         if status == 200:
             same = _close(their_reply, reply)
         else:
-            # vLLM gives some errors of this route in OpenAI's shape. Ours all have Anthropic's.
-            fields = {"type", "message"} if case[0] == "/v1/messages" else their_reply["error"].keys()
-            same = status == their_status and reply["error"].keys() == fields
+            same = status == their_status and reply["error"].keys() == _error_fields(case[0], their_reply)
         if not (same or excused(status, reply)):
             shown = {"request": case, "vllm serve": (their_status, their_reply), "ours": (status, reply)}
             found.append(pformat(shown, width=160, compact=True, sort_dicts=False)[:5000])
