@@ -8,6 +8,8 @@ from tokenyard_api.errors import ApiError
 NATIVE_GENERATE = "/inference/v1/generate"
 RESPONSES = "/v1/responses"
 INVOCATIONS = "/invocations"
+# What a request to score or rerank may call its documents.
+DOCUMENT_FIELDS = ("documents", "items", "text_2", "data_2")
 # These take a form with an audio file.
 SPEECH = ("/v1/audio/transcriptions", "/v1/audio/translations")
 # These two take GET, and all others POST. The metrics are the sidecar's alone.

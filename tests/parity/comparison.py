@@ -6,6 +6,7 @@ from pprint import pformat
 
 import pytest
 
+from tests.support.dialects import add_part
 from tests.support.frontends import events
 
 # Chosen at random, or by the clock or the build.
@@ -39,20 +40,9 @@ def _join(chunks):
     choices, whole = {}, {}
     for chunk in chunks:
         for choice in chunk.pop("choices"):
-            _add(choices.setdefault(choice.pop("index"), {}), choice)
+            add_part(choices.setdefault(choice.pop("index"), {}), choice)
         whole |= {key: value for key, value in chunk.items() if value is not None}
     return whole | {"choices": choices}
-
-
-def _add(whole, part):
-    for key, value in part.items():
-        if key == "tool_calls":
-            for call in value:
-                _add(whole.setdefault(key, {}).setdefault(call.pop("index"), {}), call)
-        elif isinstance(value, dict):
-            _add(whole.setdefault(key, {}), value)
-        elif value is not None:
-            whole[key] = whole[key] + value if key in whole else value
 
 
 def _essence(value):

@@ -10,6 +10,7 @@ TOOLS = {
     MESSAGES: [{"name": "note", "input_schema": SCHEMA}],
     RESPONSES: [{"type": "function", "name": "note", "parameters": SCHEMA}],
 }
+_EMPTY = (None, "")
 _DELTA_FIELDS = ("text", "thinking", "partial_json")
 
 
@@ -49,7 +50,7 @@ def _add_delta(last, event):
     if "delta" not in event or any(last.get(key) != event.get(key) for key in place):
         return False
     if isinstance(event["delta"], str):
-        _add(last, {key: event[key] for key in ("delta", "logprobs") if key in event})
+        add_part(last, {key: event[key] for key in ("delta", "logprobs") if key in event}, _EMPTY)
         return True
     field = next((key for key in _DELTA_FIELDS if key in event["delta"] and key in last["delta"]), None)
     if field:
@@ -62,17 +63,17 @@ def _add_chunk(result, chunk):
         result.append({"id": chunk["id"], "created": chunk["created"], "choices": {}})
     assert (chunk["id"], chunk["created"]) == (result[0]["id"], result[0]["created"])
     for choice in chunk["choices"]:
-        _add(result[0]["choices"].setdefault(choice.pop("index", 0), {}), choice)
+        add_part(result[0]["choices"].setdefault(choice.pop("index", 0), {}), choice, _EMPTY)
 
 
-def _add(whole, part):
+def add_part(whole, part, ignored=(None,)):
     for key, value in part.items():
         if key == "tool_calls":
             for call in value:
-                _add(whole.setdefault(key, {}).setdefault(call.pop("index"), {}), call)
+                add_part(whole.setdefault(key, {}).setdefault(call.pop("index"), {}), call, ignored)
         elif isinstance(value, dict):
-            _add(whole.setdefault(key, {}), value)
-        elif value not in (None, ""):
+            add_part(whole.setdefault(key, {}), value, ignored)
+        elif value not in ignored:
             whole[key] = whole[key] + value if key in whole else value
 
 

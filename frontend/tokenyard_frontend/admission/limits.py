@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from tokenyard_api.errors import ApiError
+from tokenyard_api.forwarding import DOCUMENT_FIELDS
 from tokenyard_api.options import FrontendOptions
 from tokenyard_frontend.memory import Reservation
 
@@ -18,7 +19,6 @@ MOST_PAIRED_BYTES = 64 * 2**20
 # vLLM repeats it in the KV events of each choice.
 MOST_SESSION_CHARACTERS = 1024
 _QUERIES = ("query", "queries", "text_1", "data_1")
-_DOCUMENTS = ("documents", "items", "text_2", "data_2")
 # In memory, with what validation makes of them. An empty list is 3 bytes of JSON.
 _OBJECT_BYTES = 160
 _VALUE_BYTES = 48
@@ -130,7 +130,7 @@ def check_session(session: object) -> None:
 def check_pairs(body: dict[str, Any]) -> None:
     """vLLM builds every pair of a query and a document before it runs any."""
     query, documents = (
-        next((body[f] for f in fields if f in body), None) for fields in (_QUERIES, _DOCUMENTS)
+        next((body[f] for f in fields if f in body), None) for fields in (_QUERIES, DOCUMENT_FIELDS)
     )
     if query and isinstance(documents, list):
         size = len(msgspec.json.encode(query))

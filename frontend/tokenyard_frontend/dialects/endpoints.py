@@ -52,7 +52,6 @@ class Endpoint(NamedTuple):
     refuse_impossible: Callable[[Json], None] | None = None
 
 
-_SCORED = ("documents", "items", "text_2", "data_2")
 _TABLE = (
     Endpoint(
         "/v1/chat/completions",
@@ -117,8 +116,8 @@ _TABLE = (
     Endpoint("/rerank", ("documents",)),
     Endpoint("/v1/rerank", ("documents",)),
     Endpoint("/v2/rerank", ("documents",)),
-    Endpoint("/score", _SCORED),
-    Endpoint("/v1/score", _SCORED),
+    Endpoint("/score", forwarding.DOCUMENT_FIELDS),
+    Endpoint("/v1/score", forwarding.DOCUMENT_FIELDS),
     Endpoint("/tokenize", ("prompt", "messages")),
     Endpoint("/detokenize", ("tokens",), token_fields=("tokens",)),
     Endpoint(forwarding.TOKENIZER_INFO, (), method="GET"),
