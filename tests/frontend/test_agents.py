@@ -4,6 +4,7 @@ import json
 import re
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
 
 import anthropic
 import openai
@@ -79,7 +80,10 @@ def test_a_stream_of_each_dialect_moves_inside_a_call(yard, thinker, way):
     second = yard.mock_worker(*FLAGS, "--start-seconds=2", reasoning_parser="qwen3")
     second.popen.kill()
     frontend = yard.frontend(first, second).wait_for_workers(1)
-    cases = [(path, body_for(path, "Hi", tools=True, stream=True)) for path in DIALECTS]
+    # Each has a cold cache, so that its usage does not depend on which of them comes first.
+    cases = [
+        (path, body_for(path, "Hi", tools=True, stream=True, cache_salt=uuid4().hex)) for path in DIALECTS
+    ]
     with ThreadPoolExecutor() as pool:
         moved = [pool.submit(answer_of, frontend.client, *case) for case in cases]
         eventually(lambda: first.engine.activity().running == len(cases))
